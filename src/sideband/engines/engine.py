@@ -7,7 +7,21 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from sideband.codec.ids import Ids
+from sideband.codec.vocabulary import Vocabulary
 from sideband.conversation import Image, Sampling
+
+
+class EngineSetup(Struct, frozen=True):
+    """What every adapter is told beside its target."""
+
+    model: str  # the MODEL argument
+    format: str
+    vocabulary: Vocabulary
+    context_length: int | None = None  # from --context-length
+    key: str | None = None  # the engine's own API key
+
+    def __repr__(self) -> str:
+        return f"EngineSetup({self.model!r}, {self.format!r})"  # never the key
 
 
 class Job(Struct, frozen=True):
