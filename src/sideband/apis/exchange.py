@@ -32,6 +32,7 @@ class Exchange(ABC):
     streams_calls: ClassVar[bool] = True
 
     request: Request
+    model: str | None  # the name that the client asked for
     stream: bool
     opening: Opening
 

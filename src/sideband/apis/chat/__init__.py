@@ -1,0 +1,5 @@
+"""OpenAI's Chat Completions."""
+
+from sideband.apis.chat.writing import ChatExchange
+
+__all__ = ["ChatExchange"]
