@@ -111,6 +111,12 @@ class Conversation(Struct, frozen=True, dict=True):
     def tools_by_name(self) -> dict[str, Tool]:
         return {tool.name: tool for tool in (*(self.tools or ()), *self.late_tools)}
 
+    @cached_property
+    def settings_digest(self) -> bytes:
+        """Covers all but the messages and the tools."""
+        settings = self.choice, self.required_tool, self.thinking, self.effort
+        return sha256(repr((settings, self.answer_format, self.template_args)).encode()).digest()[:16]
+
     @property
     def choice(self) -> ToolChoice:
         """`tool_choice` with its default: `none` unless there is a list of tools, even an empty one."""

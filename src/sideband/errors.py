@@ -51,6 +51,11 @@ class TooLarge(ApiError):
     code = "request_too_large"
 
 
+class UpgradeRefused(ApiError):
+    status = 426
+    code = "websocket_not_supported"
+
+
 class Overloaded(ApiError):
     """Sent with `Retry-After`, without which Codex does not retry a 429."""
 

@@ -106,8 +106,8 @@ def new_handle() -> str:
 
 
 def stamp(prefix: str, handle: str, index: int) -> str:
-    """An id that is unique to one part of one reply, and that every API accepts."""
-    return f"{prefix}_{handle}{index}"
+    """An id that is unique to one part of one reply, and that every API accepts. Such ids sort in order."""
+    return f"{prefix}_{handle}{index:04d}"
 
 
 def handle_in(value: str | None) -> str | None:

@@ -45,6 +45,11 @@ class Vocabulary(dict[int, bytes]):
         self.spellings = {id: spelling for spelling, id in self.controls.items()}
         self.size: int = max(tokenizer.vocab_size, max(self.spellings, default=0) + 1)
 
+    @property
+    def fingerprint(self) -> bytes:
+        """The control tokens and a spread of the others: enough to tell vocabularies apart, and quick."""
+        return repr((sorted(self.spellings.items()), [self[id] for id in range(0, self.size, 101)])).encode()
+
     @classmethod
     def load(cls, folder: Path, tokenizer_config: dict[str, Any]) -> "Vocabulary":
         try:
@@ -59,6 +64,10 @@ class Vocabulary(dict[int, bytes]):
     def encode(self, text: str) -> list[int]:
         """Ordinary ids only, whatever the text spells."""
         return self._tokenizer.encode_ordinary(text).ids
+
+    def encode_trusted(self, text: str) -> list[int]:
+        """As the vendor encodes a whole prompt: a control token's spelling becomes that token."""
+        return self._tokenizer.encode(text).ids
 
     def decode(self, ids: list[int]) -> str:
         return b"".join([self[id] for id in ids]).decode(errors="replace")

@@ -1,0 +1,3 @@
+from sideband.cli import main
+
+main()
