@@ -1,0 +1,41 @@
+"""The ids of one reply so far, sampled and forced, with their logprobs and their parser."""
+
+from sideband.codec.parser import Steer
+from sideband.codec.prompt import Prompt
+from sideband.engines.engine import Score
+from sideband.events import Event, Logprob, Tokens
+
+_FORCED = Score(0.0, [])
+
+
+class Transcript:
+    def __init__(self, prompt: Prompt, scored: bool) -> None:
+        self._prompt = prompt
+        self.ids: list[int] = []
+        self.scores: list[Score] | None = [] if scored else None
+        self.parser = prompt.new_parser()
+
+    def steer(self, steer: Steer) -> list[Event]:
+        """Continue from chosen ids. Returns the events of the whole reply as it now stands."""
+        self.ids[steer.keep :] = steer.forced
+        if self.scores is not None:
+            self.scores[steer.keep :] = [_FORCED] * len(steer.forced)
+        self.parser = self._prompt.new_parser()
+        return self.parser.feed(self.ids)
+
+    def tokens(self, start: int, end: int | None = None) -> Tokens:
+        ids = self.ids[start:end]
+        if self.scores is None:
+            return Tokens(ids, None)
+        logprobs = [
+            Logprob(
+                self._bytes(id), score.logprob, [Logprob(self._bytes(i), value) for i, value in score.top]
+            )
+            for id, score in zip(ids, self.scores[start:end], strict=True)
+        ]
+        return Tokens(ids, logprobs)
+
+    def _bytes(self, id: int) -> bytes:
+        """A control token has no text, here as in the reply."""
+        vocabulary = self._prompt.model.vocabulary
+        return b"" if id in vocabulary.spellings else vocabulary[id]
