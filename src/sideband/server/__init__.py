@@ -1,0 +1,1 @@
+"""HTTP: routes, keys, limits, heartbeats, metrics and the inspector."""

@@ -1,0 +1,2 @@
+def doctor() -> None:
+    """Check a deployment."""
