@@ -132,3 +132,70 @@ def parse(make_parser, ids, reason="stop"):
     for name in ("phase", "reasoning_tokens", "recoveries", "settled"):
         assert getattr(parser, name) == getattr(other, name)
     return turn_of(whole), parser
+
+
+def spell(family, text):
+    """Ids for `text`, with the family's own markers as control tokens and § as MiniMax's namespace."""
+    kind = PARSERS[family]
+    markers = "|".join(re.escape(marker) for marker in (*kind.markers, *kind.think) if marker)
+    return encode(family, re.sub(f"(?<!«)({markers})", r"«\1»", text.replace("§", "]<]minimax[>[")))
+
+
+def read(family, text, tools=(), start="answer", reason="stop"):
+    return parse(lambda: new_parser(family, tools, start), spell(family, text), reason)
+
+
+def k3(text):
+    """`{tag}` and `{/tag}` in Kimi K3's spelling."""
+    return re.sub(r"\{(/?)(\w[^{}]*)\}", lambda m: f"<|{'close' if m[1] else 'open'}|>{m[2]}<|sep|>", text)
+
+
+# For each format: the calls, one call, one string argument, and what stands between two of those.
+_SYNTAX = {
+    "qwen": ("%s", '<tool_call>\n{"name": "%s", "arguments": {%s}}\n</tool_call>', '"%s": "%s"', ", "),
+    "qwen3.5": (
+        "%s",
+        "<tool_call>\n<function=%s>\n%s</function>\n</tool_call>",
+        "<parameter=%s>\n%s\n</parameter>\n",
+        "",
+    ),
+    "glm-4.7": ("%s", "<tool_call>%s%s</tool_call>", "<arg_key>%s</arg_key><arg_value>%s</arg_value>", ""),
+    "minimax-m2": (
+        "\n<minimax:tool_call>\n%s</minimax:tool_call>",
+        '<invoke name="%s">\n%s</invoke>\n',
+        '<parameter name="%s">%s</parameter>\n',
+        "",
+    ),
+    "minimax-m3": (
+        "§<tool_call>\n%s§</tool_call>",
+        '§<invoke name="%s">%s§</invoke>\n',
+        "§<%s>%s§</KEY>",
+        "",
+    ),
+    "deepseek-v4": (
+        "\n\n<｜DSML｜tool_calls>\n%s</｜DSML｜tool_calls>",
+        '<｜DSML｜invoke name="%s">\n%s</｜DSML｜invoke>\n',
+        '<｜DSML｜parameter name="%s" string="true">%s</｜DSML｜parameter>\n',
+        "",
+    ),
+    "kimi-k3": (
+        k3("{/response}{tools}%s{/tools}"),
+        k3('{call tool="%s" index="1"}%s{/call}'),
+        k3('{argument key="%s" type="string"}%s{/argument}'),
+        "",
+    ),
+}
+_SYNTAX["deepseek-v4.1"] = tuple(
+    part.replace("DSML｜", "DSML｜ ").replace("tool_", "") for part in _SYNTAX["deepseek-v4"]
+)
+
+
+def calls(family, *named):
+    """The markup of calls, each a name and then (key, raw value) pairs."""
+    block, call, argument, between = _SYNTAX[family]
+    written = []
+    for name, *pairs in named:
+        if family == "qwen":
+            pairs = [(key, json.dumps(value, ensure_ascii=False)[1:-1]) for key, value in pairs]
+        written.append(call % (name, between.join(argument.replace("KEY", pair[0]) % pair for pair in pairs)))
+    return block % "".join(written)

@@ -59,6 +59,7 @@ class KimiK3Parser(BlockParser):
             (self.reason if self.thinking else self.say)(header[len(word) :])
 
     def _block(self, start: str, header: str) -> Steps[None]:
+        """A grammar of its own, so that a broken first tag already counts as the start of the calls."""
         yield from self.block(_tag(start, header))
 
     def _channel(self, word: str, opens: bool) -> Steps[None]:
@@ -85,7 +86,9 @@ class KimiK3Parser(BlockParser):
         start = yield from expect(OPEN, CLOSE, END)
         if start == END:
             return Tag(END)
-        header, _ = yield from self._header()
+        header, end = yield from self._header()
+        if end == END and header == "call":
+            raise Unreadable("the reply ends inside a call")
         return _tag(start, header)
 
     def arguments(self, writer: ArgumentWriter) -> Steps[Tag]:
