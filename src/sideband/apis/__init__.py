@@ -4,5 +4,9 @@ from collections.abc import Callable
 
 from sideband.apis.chat import ChatExchange
 from sideband.apis.exchange import Exchange
+from sideband.apis.messages import MessagesExchange
+from sideband.apis.responses import ResponsesExchange
 
-APIS: dict[str, Callable[[bytes], Exchange]] = {api.name: api for api in (ChatExchange,)}
+APIS: dict[str, Callable[[bytes], Exchange]] = {
+    api.name: api for api in (ChatExchange, MessagesExchange, ResponsesExchange)
+}

@@ -81,7 +81,7 @@ class Options(Struct, kw_only=True):
                 return budget
         return None
 
-    def conversation(
+    def to_conversation(
         self,
         messages: list[Message],
         toolset: Toolset,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Sized
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from sideband.apis.wire import invalid
 from sideband.conversation import Message, Tool, ToolChoice
@@ -17,7 +17,7 @@ class Toolset(Struct, frozen=True):
     """A request's `tools`."""
 
     tools: tuple[Tool, ...] | None = None
-    deferred: dict[str, Tool] = field(default_factory=dict)  # those that wait for a tool search to load them
+    deferred: frozenset[str] = frozenset()  # the names of those that wait for a tool search to load them
 
 
 class Choice(Struct, frozen=True):

@@ -128,7 +128,7 @@ def read(data: bytes) -> tuple[Body, Request]:
     body = decode_body(_BODY, data)
     body.refuse_unsupported()
     history = read_each(read_message, body.messages, "messages")
-    conversation = body.conversation(
+    conversation = body.to_conversation(
         [message for message, _ in history],
         read_once(read_tools, body.tools, "tools", SCHEMA_WEIGHT),
         _choice(body),

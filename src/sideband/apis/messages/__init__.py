@@ -1,0 +1,5 @@
+"""Anthropic's Messages."""
+
+from sideband.apis.messages.writing import MessagesExchange
+
+__all__ = ["MessagesExchange"]
