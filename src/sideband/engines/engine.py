@@ -87,7 +87,12 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    async def healthy(self) -> bool: ...
+    async def healthy(self) -> bool:
+        """May take as long as a busy engine does; the fleet decides when to stop waiting."""
+
+    async def describe(self) -> EngineInfo | None:
+        """Ask again what is served, after an outage; None if it cannot have changed. Raises `SetupError`."""
+        return None
 
     async def chat_prompt(self, request: dict[str, Any]) -> int | list[int] | None:
         """The prompt that the engine's own chat route makes of a Chat Completions request.
