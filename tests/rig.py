@@ -81,7 +81,7 @@ def thinks(family):
 
 
 def says(family, text="", *calls, reasoning="Let me think.", thinking=None):
-    """What the family's model writes for a turn, by its vendor's rendering. A call is a name and arguments."""
+    """What the family's model writes for a turn, as its vendor renders it. A call is (name, arguments)."""
     calls = tuple(
         Call(f"c{n:03d}", name, json.dumps(value, ensure_ascii=False))
         for n, (name, value) in enumerate(calls)
@@ -159,6 +159,7 @@ class Rig:
             return Answer(response.status, response.headers, await response.text())
 
     async def post(self, api, body, headers=None):
+        body = {"model": "any"} | body if isinstance(body, dict) else body
         return await self.request("POST", PATHS.get(api, api), body, headers)
 
     async def chat(self, messages=HELLO, **fields):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from sideband.codec.assembler import Assembler
+from sideband.conversation import Conversation, Message
 from sideband.errors import SetupError
 from tests import families
 from tests.agents import AGENTS
@@ -248,11 +250,10 @@ ABSENT_CHOICE = [
 
 
 def k3_length(notice):
-    return (
-        len(case("kimi-k3", "user_only")["ids"])
-        - len(model("kimi-k3").vocabulary.encode("How high is the tide in Brest?"))
-        + 1
-        + 38 * notice
+    return len(
+        Assembler(model("kimi-k3"), implied_none_notice=notice).render(
+            Conversation((Message("user", ("Hello",)),))
+        )
     )
 
 

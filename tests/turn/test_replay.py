@@ -89,7 +89,7 @@ async def test_a_resampled_forced_or_shortened_turn_is_replayed(family, fields):
 async def test_the_items_of_a_failed_try_stay_in_front_of_the_good_one(family):
     async with running(family) as rig:
         agent = await after_one_call(ResponsesAgent, rig)
-        rig.engine.reply(*encode(family, says(family, "Half an ans"))[:9], 0.02, Fail())
+        rig.engine.reply(*encode(family, says(family, "Half an answer").partition("answer")[0]), 0.02, Fail())
         await agent.step()
         assert agent.history[-1]["type"] in ("reasoning", "message")
         await turn(agent, "Again.", EDIT)

@@ -240,7 +240,7 @@ async def test_a_long_call_starts_to_stream_after_the_hold_and_is_then_not_resam
     turn, gate = says("deepseek-v4", "", LS), asyncio.Event()
     async with running(hold_calls=0.05) as rig:
         rig.engine.reply(*encode(rig.family, cut_off(turn)), gate)
-        body = {"messages": HELLO, "tools": TOOLS, "stream": True}
+        body = {"model": "any", "messages": HELLO, "tools": TOOLS, "stream": True}
         async with rig.session.post(rig.url + "/v1/chat/completions", json=body) as response:
             while b"ls -" not in await response.content.readline():
                 pass

@@ -117,7 +117,7 @@ def _banner(started: startup.Started, settings: Settings) -> str:
         *([("notice", f"for an implied tool_choice none: {started.notice}")] if started.notice else []),
         *([("inspector", started.url + "/")] if settings.inspector else []),
     ]
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 200})
+    body = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hello!"}]})
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_keys else ""
     return "\n".join(
         [

@@ -1,5 +1,6 @@
 """Everything that a model's files say about its tokens, its format and its defaults."""
 
+import re
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from sideband.codec.vocabulary import Vocabulary
 from sideband.conversation import Sampling
 from sideband.errors import SetupError
 
+_MEDIA = re.compile("image|video|audio|media|vision")
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
 
 
@@ -58,6 +60,7 @@ class Model:
         self.reasoning_stop_ids = self.control_ids(
             (self.format.reasoning_stop or self.format.parser.think[1],)
         )
+        self.media_ids = self.control_ids(tuple(filter(_MEDIA.search, vocabulary.controls)))
         self.sampling = _sampling(generation)
         self.context_length: int | None = (config.get("text_config") or config).get("max_position_embeddings")
         # Equal only for gateways that may replay each other's ids.

@@ -144,7 +144,7 @@ class TemplateRenderer(Renderer):
         return [entry]
 
     def _thoughts(self, message: Message, content: str, traits: Traits) -> Json:
-        """A template's own search for a think block in content cannot match marked text, so it is done here."""
+        """Lift a leading think block, since a marked template's own search for one cannot match."""
         if message.reasoning:
             return {"reasoning_content": message.reasoning}
         opener, closer = self._think

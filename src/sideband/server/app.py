@@ -111,6 +111,4 @@ class _Routes:
         return web.json_response({"status": "no healthy replica"}, status=503)
 
     async def _unknown(self, visit: Visit) -> web.Response:
-        raise NotFound(
-            "There is no such route. Replies come from POST /v1/chat/completions, /v1/responses and /v1/messages."
-        )
+        raise NotFound("There is no such route. POST to /v1/chat/completions, /v1/responses or /v1/messages.")

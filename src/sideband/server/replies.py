@@ -9,7 +9,7 @@ from functools import partial
 from aiohttp import web
 
 from sideband.apis.exchange import Exchange, Opening
-from sideband.errors import ApiError, ServerError
+from sideband.errors import ApiError, BadRequest, ServerError
 from sideband.events import Event, Reply
 from sideband.server.inspector import Inspector
 from sideband.server.metrics import Metrics
@@ -34,6 +34,8 @@ class Replies:
         self, visit: Visit, exchange: Exchange, prepared: Prepared, keep: Keep | None = None
     ) -> web.StreamResponse:
         """`keep` makes the reply durable. Until it has, no call and no last event is sent."""
+        if exchange.model is None:
+            raise BadRequest("model: this field is required, though any name will do.", "model")
         visit.headers["sideband-prefix"] = str(prepared.prefix)
         stream = (
             EventStream(visit.request, exchange, visit.headers, self._settings.heartbeat)
@@ -77,7 +79,7 @@ class Replies:
         self, visit: Visit, exchange: Exchange, prepared: Prepared, stream: EventStream | None, choice: int
     ) -> Report:
         hold = self._settings.hold_calls if exchange.streams_calls else None
-        client = stream and Client(partial(stream.send, choice), stream.backlog, hold)
+        client = Client(partial(stream.send, choice), stream.backlog, hold) if stream else None
         turn = self._gateway.turn(prepared, choice, client)
         report = Report(visit.id, exchange.name, visit.owner, visit.started, prepared, turn)
         if self._inspector:

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from aiohttp import web
@@ -24,7 +25,7 @@ class Visit:
         self.owner = ""
         self.reported = False  # whether a turn's log line has spoken for it
 
-    async def read(self, api: type[E]) -> E:
+    async def read(self, api: Callable[[bytes], E]) -> E:
         request = self.request
         try:
             if (request.content_length or 0) > request.client_max_size:

@@ -11,10 +11,10 @@ from sideband.codec.prompt import Prompt
 from sideband.conversation import Request
 from sideband.engines.engine import EngineInfo
 from sideband.errors import ContextOverflow
-from sideband.events import Event, Reply, new_handle
+from sideband.events import Event, Reply
 from sideband.fleet import Fleet, Route
 from sideband.store.store import Store
-from sideband.turn import checks, prefix
+from sideband.turn import prefix, schemas
 from sideband.turn.live import LiveTurns
 from sideband.turn.replay import Replay, as_message, earlier_messages
 from sideband.turn.turn import Client, Turn
@@ -55,19 +55,19 @@ class Gateway:
         if not self.engine.forces_calls:
             prompt.forced = []
         report = prefix.compare(prompt, draft, recalled.last, self.assembler.blocks)
-        return Prepared(request, scope, prompt, report, recalled.last and recalled.last.replica)
+        return Prepared(request, scope, prompt, report, recalled.last.replica if recalled.last else None)
 
     def turn(self, prepared: Prepared, choice: int, client: Client | None) -> Turn:
         """Raises `BadRequest` if the request cannot be served, so call this before sending anything."""
         request, prompt, limit = prepared.request, prepared.prompt, self.engine.context_length
         if limit and len(prompt) >= limit:
             raise ContextOverflow(len(prompt), min(limit, len(prompt) - 1))
-        checks.check_schemas(prompt.conversation)
+        schemas.check_schemas(prompt.conversation)
         if choice and request.sampling.seed is not None:
             request = replace(
                 request, sampling=replace(request.sampling, seed=request.sampling.seed ^ choice)
             )
-        return Turn(request, prompt, self.fleet, self.engine, Route(prepared.replica), new_handle(), client)
+        return Turn(request, prompt, self.fleet, self.engine, Route(prepared.replica), client)
 
     async def run(self, prepared: Prepared, turn: Turn) -> tuple[Reply, list[Event]]:
         """As `Turn.run`. On return the reply's record is visible to every gateway."""

@@ -87,8 +87,10 @@ class Outlet:
             del self.held[start:]
 
     def release(self, calls: bool) -> list[Event]:
-        """End the turn. Returns the events that the caller is still to send, with the held calls or without."""
-        held = self.held if calls else [event for event in self.held if isinstance(event, Reasoning | Text)]
+        """End the turn. Returns the events that are still to be sent, with the held calls or without."""
+        held: list[Event] = (
+            self.held if calls else [event for event in self.held if isinstance(event, Reasoning | Text)]
+        )
         events = [] if self.stop_string else self._visible(held)
         if self._stops and (text := self._stops.flush()):
             events.append(Text(text))

@@ -14,10 +14,17 @@ class Transcript:
         self.ids: list[int] = []
         self.scores: list[Score] | None = [] if scored else None
         self.parser = prompt.new_parser()
+        self.stopped = False  # whether the last id is the one that the engine stopped at
+
+    def score(self, scores: list[Score] | None) -> None:
+        """Add the scores of the ids that were added last."""
+        if self.scores is not None:
+            self.scores += scores or [_FORCED] * (len(self.ids) - len(self.scores))
 
     def steer(self, steer: Steer) -> list[Event]:
         """Continue from chosen ids. Returns the events of the whole reply as it now stands."""
         self.ids[steer.keep :] = steer.forced
+        self.stopped = False
         if self.scores is not None:
             self.scores[steer.keep :] = [_FORCED] * len(steer.forced)
         self.parser = self._prompt.new_parser()

@@ -7,6 +7,8 @@ forced ids. `take` runs for every read from the engine and only notices; `_decid
 import time
 from asyncio import Future
 from collections.abc import Callable
+from os.path import commonprefix
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -14,23 +16,21 @@ from msgspec.structs import asdict, replace
 from sideband.codec.ids import Ids
 from sideband.codec.parser import Steer
 from sideband.codec.prompt import Prompt
-from sideband.conversation import Call, Request, Sampling
+from sideband.conversation import Request, Sampling
 from sideband.engines.engine import EngineInfo, Job, Score
 from sideband.errors import MalformedReply
-from sideband.events import CallEnd, CallStart, Ending, Event, Malformed, Reply, Text, Usage, fold
+from sideband.events import Ending, Event, Reply, Usage, fold, new_handle
 from sideband.fleet import Fleet, Route
-from sideband.turn import checks
+from sideband.turn.judge import BROKEN_ANSWER, BROKEN_CALL, MALFORMED, Judge
 from sideband.turn.outlet import Outlet, Send
+from sideband.turn.schemas import answer_schema
 from sideband.turn.transcript import Transcript
 
 MAX_RESAMPLES = 2
 # Warm enough for a try to differ from the last one, even if the client asked for greedy sampling.
 _RESAMPLE_TEMPERATURE = 0.7
-_MALFORMED = "malformed tool call"
-_BROKEN_CALL = "tool call that breaks its schema"
-_FORBIDDEN = "tool call where none is allowed"
-_NO_CALL = "missing tool call"
-_BROKEN_ANSWER = "answer that breaks its schema"
+# Why a leg ended: as the engine says, or at the thinking budget.
+_Reason = Literal["stop", "length", "halted", "budget"]
 
 
 class Client(Struct, frozen=True):
@@ -42,7 +42,7 @@ class Client(Struct, frozen=True):
 
 
 class Discarded(Struct, frozen=True):
-    fault: str  # one of a few fixed phrases
+    fault: str  # one of the phrases in `judge`
     detail: str
     ids: list[int]
 
@@ -55,78 +55,67 @@ class Turn:
         fleet: Fleet,
         engine: EngineInfo,
         route: Route,
-        handle: str,
         client: Client | None,
     ) -> None:
         self.route = route
-        self.handle = handle
+        self.handle = new_handle()
         self.transcript = Transcript(prompt, request.logprobs is not None)
-        self.discarded: list[Discarded] = []
-        self.recoveries: list[str] = []
+        self.usage = Usage(len(prompt))
         self.received = 0
         self.first_token_at: float | None = None
-        self.usage = Usage(len(prompt))
+        self.discarded: list[Discarded] = []
         self.resamples = 0
-        self.stop_id: int | None = None
-        self._request, self._prompt, self._fleet, self._engine = request, prompt, fleet, engine
-        self._client = client
-        self._outlet = Outlet(handle, request.stop, client and client.send, client and client.hold_seconds)
+        self.recoveries: list[str] = []
 
-        conversation = self._conversation = prompt.conversation
-        may_call = conversation.choice != "none" and bool(conversation.tools_by_name)
-        one_call = conversation.required_tool or not request.parallel_calls
-        self._max_calls = 0 if not may_call else 1 if one_call else None
-        self._must_call = conversation.choice == "required"
-        self._thinking_budget = request.thinking_budget if prompt.phase != "answer" else None
-        self._reasoning_was_ended = False
-        self._constrained = False
-        self._restart: list[int] | None = None  # where every resample begins
-        self._tokens_sent = 0
+        conversation = prompt.conversation
+        self._request, self._prompt, self._client = request, prompt, client
+        self._fleet, self._engine = fleet, engine
+        self._judge = Judge(request, conversation)
+        send, hold_seconds = (client.send, client.hold_seconds) if client else (None, None)
+        self._outlet = Outlet(self.handle, request.stop, send, hold_seconds)
+        self._outlet.holds_answer = self._judge.must_call or conversation.answer_format is not None
         self._wants_tokens = request.token_ids or request.logprobs is not None
-        # What `take` has noticed in this try.
-        self._fault: Malformed | None = None
-        self._calls_ended = 0
-        self._too_many_calls = False
-
-        # A continued answer is judged whole, but a constraint could not start in its middle.
-        self._can_constrain = engine.constrains and not conversation.prefill
-        forces_json = conversation.answer_format is not None and not may_call and self._can_constrain
+        self._tokens_sent = len(prompt.forced)
+        self._thinking_budget = request.thinking_budget if prompt.phase != "answer" else None
+        self._ended_reasoning = False
+        self._restart: list[int] | None = None  # where every resample begins
+        self._constrained = False
+        # A constraint could not start in the middle of a prefilled answer, which is only checked.
+        self._can_constrain = engine.constrains and conversation.answer_format and not conversation.prefill
         # Whether there is something to force as soon as reasoning is over.
-        self._waiting = (self._must_call and engine.forces_calls) or forces_json
-        self._outlet.holds_answer = self._must_call or conversation.answer_format is not None
-        if self._waiting and prompt.phase == "answer":
-            self._force()
-            self._tokens_sent = len(prompt.forced)
+        self._waiting = engine.forces_calls and self._judge.must_call
+        self._waiting |= bool(self._can_constrain) and not self._judge.may_call
 
     async def run(self) -> tuple[Reply, list[Event]]:
         """The reply, and those of its events that the client has not been sent."""
+        if self._waiting and self._prompt.phase == "answer":
+            self._force()
         ending = None
-        try:
-            while ending is None:
-                ending = self._decide(await self._leg())
-        finally:
-            self._outlet.stop_timer()
-        events = self._outlet.release(calls=ending == "calls")
-        if self._outlet.stop_string:
-            ending = "stop_string"
-        usage = self.usage
-        usage.output, usage.reasoning = (
-            self.received,
-            min(self.transcript.parser.reasoning_tokens, self.received),
-        )
-        self.recoveries += self.transcript.parser.recoveries
-        reply = Reply(self.handle, fold(self._outlet.passed), ending, usage, self._outlet.stop_string)
+        while ending is None:
+            try:
+                reason = await self._leg()
+            finally:
+                self._outlet.stop_timer()
+            ending = self._decide(reason)
+        outlet, transcript = self._outlet, self.transcript
+        events = outlet.release(calls=ending == "calls")
+        self.usage.output = self.received
+        self.usage.reasoning = min(transcript.parser.reasoning_tokens, self.received)
+        self.recoveries += transcript.parser.recoveries
+        ending = "stop_string" if outlet.stop_string else ending
+        reply = Reply(self.handle, fold(outlet.passed), ending, self.usage, outlet.stop_string)
         if self._wants_tokens:
-            reply.tokens = self.transcript.tokens(len(self._prompt.forced))
-            events.append(self.transcript.tokens(self._tokens_sent))
+            reply.tokens = transcript.tokens(len(self._prompt.forced))
+            events.append(transcript.tokens(self._tokens_sent))
         return reply, events
 
     def replayable(self, reply: Reply) -> list[int] | None:
         """The ids without the stop id, if the turn ended by itself and the client got all of it."""
-        if reply.ending not in ("stop", "calls") or self._outlet.cut:
-            return None
-        ids = self.transcript.ids
-        return ids[:-1] if ids and ids[-1] == self.stop_id else ids
+        ids = self.transcript.ids[: -1 if self.transcript.stopped else None]
+        whole = reply.ending in ("stop", "calls") and not self._outlet.cut
+        # An engine would bind a later image to a placeholder that the model happened to sample.
+        confusing = self._engine.vision and not self._prompt.model.media_ids.isdisjoint(ids)
+        return ids if whole and not confusing else None
 
     # The engine's side: `engines.engine.Listener`.
 
@@ -139,12 +128,12 @@ class Turn:
         events = transcript.parser.feed(ids)
         self._outlet.accept(events)
         if self._wants_tokens:
-            self._report_tokens(scores)
+            self._pass_tokens(scores)
         phase = transcript.parser.phase
         if self._waiting:
-            return phase == "reasoning" or phase == "undecided"
+            return phase in ("reasoning", "undecided")
         if phase == "calls":
-            if not self._calls_are_good(events):
+            if not self._judge.watch(events):
                 return False
             self._outlet.call_goes_on()
         return self._outlet.stop_string is None
@@ -152,173 +141,135 @@ class Turn:
     def backlog(self) -> Future[None] | None:
         return self._client.backlog() if self._client else None
 
-    def _calls_are_good(self, events: list[Event]) -> bool:
-        for event in events:
-            if isinstance(event, CallEnd):
-                self._calls_ended += 1
-            elif isinstance(event, CallStart | Malformed):
-                if self._calls_ended == self._max_calls:
-                    self._too_many_calls = True
-                elif isinstance(event, Malformed):
-                    self._fault = event
-                elif self._conversation.required_tool not in (None, event.name):
-                    self._fault = Malformed("not the required tool")
-                if self._too_many_calls or self._fault:
-                    break
-        self._too_many_calls |= self._max_calls == 0
-        return not self._too_many_calls and self._fault is None
+    def _pass_tokens(self, scores: list[Score] | None) -> None:
+        """Stream the ids that no steering can take back."""
+        self.transcript.score(scores)
+        settled = self.transcript.parser.settled
+        if self._client and not self._outlet.holds_answer and settled > self._tokens_sent:
+            self._client.send([self.transcript.tokens(self._tokens_sent, settled)])
+            self._tokens_sent = settled
 
-    def _report_tokens(self, scores: list[Score] | None) -> None:
-        transcript = self.transcript
-        if transcript.scores is not None:
-            transcript.scores += scores or [Score(0.0, [])] * (len(transcript.ids) - len(transcript.scores))
-        if self._client and not self._outlet.holds_answer and transcript.parser.settled > self._tokens_sent:
-            start, self._tokens_sent = self._tokens_sent, transcript.parser.settled
-            self._client.send([transcript.tokens(start, self._tokens_sent)])
+    # A leg
 
-    # Legs, and what to do after each.
-
-    async def _leg(self) -> str:
-        """Sample on from the transcript. Returns why the engine ended, or `budget` for the thinking budget."""
-        prompt, ids, model = self._prompt, self.transcript.ids, self._prompt.model
-        room = (self._engine.context_length or 1 << 30) - prompt.base.count - len(ids)
+    async def _leg(self) -> _Reason:
+        room = (self._engine.context_length or 0) - self._prompt.base.count - len(self.transcript.ids)
         if self._request.max_tokens is not None:
             room = min(room, self._request.max_tokens - self.received)
         limit = room if self._thinking_budget is None else min(room, self._thinking_budget)
         self._thinking_budget = None
         if limit < 1:
             return "length" if room < 1 else "budget"
-        parser, answer = self.transcript.parser, self._conversation.answer_format
-        bans_calls = self._max_calls == 0 and self.discarded and not self._constrained
-        job = Job(
-            prompt=Ids.join([prompt.base, Ids.of(ids)]) if ids else prompt.base,
-            max_tokens=limit,
+        before = self.received
+        finish = await self._fleet.generate(self._job(limit), self, self.route)
+        if not before:
+            self.usage = Usage(finish.prompt_tokens, finish.cached_tokens or 0)
+        self.transcript.stopped = finish.reason == "stop" and self.received > before
+        return "budget" if finish.reason == "length" and limit < room else finish.reason
+
+    def _job(self, max_tokens: int) -> Job:
+        prompt, model, ids = self._prompt, self._prompt.model, self.transcript.ids
+        answer = prompt.conversation.answer_format
+        bans_calls = self.resamples and not self._judge.may_call and not self._constrained
+        return Job(
+            Ids.join([prompt.base, Ids.of(ids)]) if ids else prompt.base,
+            max_tokens,
             stop_ids=model.stop_ids | model.reasoning_stop_ids if self._waiting else model.stop_ids,
             sampling=self._sampling(),
-            banned_ids=model.control_ids(parser.call_openers) if bans_calls else frozenset(),
-            schema=checks.answer_schema(answer) if answer and self._constrained else None,
+            banned_ids=model.control_ids(model.format.parser.call_openers) if bans_calls else frozenset(),
+            schema=answer_schema(answer) if answer and self._constrained else None,
             logprobs=self._request.logprobs,
             images=prompt.images,
         )
-        before = self.received
-        finish = await self._fleet.generate(job, self, self.route)
-        self._outlet.stop_timer()
-        if not before:
-            self.usage = Usage(finish.prompt_tokens, finish.cached_tokens or 0)
-        self.stop_id = ids[-1] if finish.reason == "stop" and self.received > before else None
-        at_budget = finish.reason == "length" and self.received - before == limit < room
-        return "budget" if at_budget else finish.reason
 
     def _sampling(self) -> Sampling:
         given = {name: value for name, value in asdict(self._request.sampling).items() if value is not None}
         sampling = replace(self._prompt.model.sampling, **given)
-        if not self.discarded or (self._constrained and len(self.discarded) == 1):
+        # The first try under a constraint differs from the free one as it is.
+        if self.resamples <= (self._constrained and self._judge.may_call):
             return sampling
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
         return replace(
             sampling,
-            temperature=(sampling.temperature is not None
-            and max(sampling.temperature, _RESAMPLE_TEMPERATURE))
-            or None,
+            temperature=max(temperature, _RESAMPLE_TEMPERATURE),
             top_k=0 if sampling.top_k == 1 else sampling.top_k,
-            seed=None if sampling.seed is None else sampling.seed ^ (len(self.discarded) << 8),
+            seed=None if sampling.seed is None else sampling.seed ^ (self.resamples << 8),
         )
 
-    def _decide(self, reason: str) -> Ending | None:
+    # Between legs
+
+    def _decide(self, reason: _Reason) -> Ending | None:
         """The turn's ending, or None after steering it into another leg."""
         parser = self.transcript.parser
         if self._outlet.stop_string:
             return "stop_string"
-        if self._too_many_calls or self._fault:
-            return self._judge()
+        if self._judge.surplus or self._judge.malformed:
+            return self._conclude()
         if reason == "length":
             self._outlet.accept(parser.finish("length"))
             return "length"
         if self._waiting:
+            self._steer(parser.to_answer())
             self._force()
-        elif parser.phase == "reasoning" and not self._reasoning_was_ended:
-            self._reasoning_was_ended = True
+        elif parser.phase == "reasoning" and not self._ended_reasoning:
+            self._ended_reasoning = True
             self.recoveries.append("thinking budget" if reason == "budget" else "stop inside reasoning")
             self._steer(parser.to_answer())
-        elif reason == "budget":
-            self._steer(
-                self._to_call()
-                if parser.phase == "calls" and not self._engine.forces_calls
-                else parser.resume()
-            )
+        elif reason == "budget":  # it was the answer that reached the limit, and that may go on
+            resumes = parser.phase != "calls" or self._engine.forces_calls
+            self._steer(parser.resume() if resumes else self._to_call())
         else:
-            events = parser.finish("stop")
-            self._outlet.accept(events)
-            if parser.phase == "calls":
-                self._calls_are_good(events)
-            return self._judge()
+            self._outlet.accept(self._watched(parser.finish("stop")))
+            return self._conclude()
         return None
 
-    def _judge(self) -> Ending | None:
-        outlet = self._outlet
-        if self._too_many_calls:
-            outlet.keep_calls(self._calls_ended)
-        elif self._fault:
-            return self._resample(_MALFORMED, self._fault.reason)
-        blocks = (
-            fold(outlet.passed + outlet.held)
-            if outlet.held or self._too_many_calls or self._must_call or self._conversation.answer_format
-            else []
-        )
-        calls = [block for block in blocks if isinstance(block, Call)]
-        if self._too_many_calls:
-            if not calls and not any(isinstance(block, Text) and block.text.strip() for block in blocks):
-                return self._resample(_FORBIDDEN)
+    def _conclude(self) -> Ending | None:
+        judge, outlet = self._judge, self._outlet
+        if judge.surplus:
+            outlet.keep_calls(judge.calls)
+        if fault := judge.fault(fold(outlet.passed + outlet.held)):
+            self._resample(fault)
+            return None
+        if judge.surplus:
             self.recoveries.append("surplus call dropped")
-        if checks.broken_call(self._conversation, calls):
-            return self._resample(_BROKEN_CALL)
-        if not calls and self._must_call:
-            return self._resample(_NO_CALL)
-        if not calls and checks.broken_answer(self._conversation, self._prefilled() + blocks):
-            return self._resample(_BROKEN_ANSWER)
-        if self._too_many_calls:
-            self.transcript.steer(self.transcript.parser.to_end(len(calls)))
-        return "calls" if calls else "stop"
+            self.transcript.steer(self.transcript.parser.to_end(judge.calls))
+        return "calls" if judge.calls else "stop"
 
-    def _prefilled(self) -> list[Text]:
-        return [Text(self._conversation.messages[-1].text)] if self._conversation.prefill else []
-
-    def _resample(self, fault: str, detail: str = "") -> None:
+    def _resample(self, fault: str) -> None:
         transcript, outlet = self.transcript, self._outlet
-        self.discarded.append(Discarded(fault, detail, list(transcript.ids)))
-        answer_seen = fault == _BROKEN_ANSWER and not outlet.holds_answer
-        if self.resamples == MAX_RESAMPLES or outlet.call_exposed or answer_seen:
+        self.discarded.append(Discarded(fault, self._judge.malformed or "", list(transcript.ids)))
+        client_saw_it = outlet.call_exposed or (fault == BROKEN_ANSWER and not outlet.holds_answer)
+        if self.resamples == MAX_RESAMPLES or client_saw_it:
             raise MalformedReply(f"{fault}.")
         self.resamples += 1
         if self._restart is not None:
-            keep = len(self._restart) if transcript.ids[: len(self._restart)] == self._restart else 0
+            keep = len(commonprefix([self._restart, transcript.ids]))
             self._steer(Steer(keep, self._restart[keep:]))
-        elif fault in (_MALFORMED, _BROKEN_CALL):
+        elif fault in (MALFORMED, BROKEN_CALL):
             self._steer(self._to_call())
-            self._must_call = outlet.holds_answer = True
+            self._judge.must_call = outlet.holds_answer = True  # a retry that makes no call has failed
         else:
             self._steer(transcript.parser.to_answer())
         self._restart = list(transcript.ids)
-        if fault == _BROKEN_ANSWER:
-            self._constrained = self._can_constrain
+        self._constrained |= fault == BROKEN_ANSWER and bool(self._can_constrain)
 
     def _force(self) -> None:
-        """End reasoning, then open the required call or the constrained answer."""
+        """Reasoning is over: open the required call, or the constrained answer."""
         self._waiting = False
-        if self.received or self._prompt.phase != "answer":
-            self._steer(self.transcript.parser.to_answer())
-        if self._must_call:
+        if self._judge.must_call:
             self._steer(self._to_call())
         else:
             self._constrained = True
-            self._outlet.holds_answer = self._client is None  # with no stream, it can still be sampled again
+            self._outlet.holds_answer = self._client is None  # unless it streams, it can be sampled again
 
     def _to_call(self) -> Steer:
-        steer = self.transcript.parser.to_call(self._conversation.required_tool)
+        steer = self.transcript.parser.to_call(self._prompt.conversation.required_tool)
         return steer if self._engine.forces_calls else Steer(steer.keep, [])
 
     def _steer(self, steer: Steer) -> None:
-        self._fault, self._calls_ended, self._too_many_calls = None, 0, False
-        events = self.transcript.steer(steer)
-        self._outlet.rewind(events)
+        self._judge.reset()
+        self._outlet.rewind(self._watched(self.transcript.steer(steer)))
+
+    def _watched(self, events: list[Event]) -> list[Event]:
         if self.transcript.parser.phase == "calls":
-            self._calls_are_good(events)
+            self._judge.watch(events)
+        return events

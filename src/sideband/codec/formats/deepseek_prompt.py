@@ -10,6 +10,7 @@ import msgspec
 from sideband import jsontext
 from sideband.codec.formats import deepseek_texts as texts
 from sideband.codec.history import leading_tools, result_parts
+from sideband.codec.parser import Phase
 from sideband.codec.renderer import (
     Group,
     Piece,
@@ -28,7 +29,11 @@ from sideband.errors import BadRequest
 _UNUSUAL_NUMBER = re.compile(r"\de-0|\d{19}")
 _STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]+|\\.)*+"|(-?\d[\d.e+-]*)')
 # The order in which the vendor writes the keywords of a strict tool's schema.
-_STRICT_ORDER = ["type", "anyOf", "$ref", "properties", "additionalProperties", "required", "items", "description", "const", "default", "pattern", "format", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"]
+_STRICT_ORDER = (
+    *("type", "anyOf", "$ref", "properties", "additionalProperties", "required", "items", "description"),
+    *("const", "default", "pattern", "format", "enum", "minimum", "maximum", "exclusiveMinimum"),
+    *("exclusiveMaximum", "multipleOf"),
+)
 
 
 class DeepseekRenderer(Renderer):
@@ -67,7 +72,8 @@ class DeepseekRenderer(Renderer):
     def render(self, script: Script) -> Rendering:
         conversation = script.conversation
         rules = self.rules(conversation)
-        groups, head = list(script.groups), []
+        groups = list(script.groups)
+        head: list[Piece] = []
         if script.first == 0:
             head, groups[0] = self._head(conversation, rules, groups[0])
         blocks = [self._group(group, rules.reasoning == "all") for group in groups]
@@ -79,7 +85,7 @@ class DeepseekRenderer(Renderer):
         header: list[Piece] = [self._assistant, *((self._think, prefill.reasoning) if thinking else ())]
         if not reasons:
             header += self._end_think, *self._parts(prefill.parts)
-        phase = "reasoning" if reasons else "answer"
+        phase: Phase = "reasoning" if reasons else "answer"
         return Rendering([merge_text(block) for block in blocks], [], merge_text(header), phase)
 
     def _head(self, conversation: Conversation, rules: Rules, group: Group) -> tuple[list[Piece], Group]:

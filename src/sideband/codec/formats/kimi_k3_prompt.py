@@ -25,10 +25,8 @@ _EFFORT = (
     "channel), supported values include `low`, `medium`, `high`, and `max`.\n"
     "Now the system is invoked with `thinking_effort={}`."
 )
-_CHOICES = {
-    "required": "The system is invoked with `tool_choice=required`.\nYou MUST call tools in the next message.",
-    "none": "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.",
-}
+_CHOICE = "The system is invoked with `tool_choice={}`.\nYou MUST {} tools in the next message."
+_CHOICES = {"required": _CHOICE.format("required", "call"), "none": _CHOICE.format("none", "NOT call any")}
 _FORMAT = (
     "The system is invoked with `response_format={}`.\n"
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."

@@ -8,7 +8,6 @@ from sideband import jsontext
 from sideband.cache import MIB, Cache
 from sideband.conversation import AnswerFormat, Call, Conversation, Tool
 from sideband.errors import BadRequest
-from sideband.events import Block, Text
 
 _validators: Cache[bytes | str, jsonschema_rs.Validator] = Cache(16 * MIB)
 
@@ -26,23 +25,20 @@ def check_schemas(conversation: Conversation) -> None:
         _answer_validator(conversation.answer_format)
 
 
-def broken_call(conversation: Conversation, calls: list[Call]) -> bool:
+def calls_fit(conversation: Conversation, calls: list[Call]) -> bool:
     tools = conversation.tools_by_name
-    return any(
-        not _tool_validator(tool).is_valid(jsontext.loads(call.arguments))
+    return all(
+        _tool_validator(tool).is_valid(jsontext.loads(call.arguments))
         for call in calls
         if (tool := tools.get(call.name)) and tool.strict
     )
 
 
-def broken_answer(conversation: Conversation, blocks: list[Block]) -> bool:
-    if conversation.answer_format is None:
-        return False
+def answer_fits(answer: AnswerFormat, text: str) -> bool:
     try:
-        answer = jsontext.loads("".join([block.text for block in blocks if isinstance(block, Text)]))
+        return _answer_validator(answer).is_valid(jsontext.loads(text))
     except ValueError:
-        return True
-    return not _answer_validator(conversation.answer_format).is_valid(answer)
+        return False
 
 
 def _tool_validator(tool: Tool) -> jsonschema_rs.Validator:
