@@ -11,6 +11,7 @@ A request's `prompt` is the ids that the real engine would build, and its `body`
 import asyncio
 import io
 import json
+import os
 import re
 import shlex
 import sys
@@ -109,7 +110,8 @@ class ScriptedColibri(ScriptedEngine):
         else:
             request.prompt = self.vocabulary.encode_trusted(payload[:-1].decode())
         held = self._held.get(request.slot, [])
-        request.cached = len(held) if request.prompt[: len(held)] == held else 0
+        shared = len(os.path.commonprefix([held, request.prompt[:-1]]))
+        request.cached = shared if keys or shared == len(held) else 0  # only GLM can rewind
         self.requests.append(request)
         self._active[id] = request
         self.running += 1
