@@ -10,8 +10,9 @@ A request's `prompt` is the ids that the real engine would build, and its `body`
 
 import asyncio
 import io
+import itertools
 import json
-import os
+import operator
 import re
 import shlex
 import sys
@@ -110,7 +111,7 @@ class ScriptedColibri(ScriptedEngine):
         else:
             request.prompt = self.vocabulary.encode_trusted(payload[:-1].decode())
         held = self._held.get(request.slot, [])
-        shared = len(os.path.commonprefix([held, request.prompt[:-1]]))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, held, request.prompt[:-1])))
         request.cached = shared if keys or shared == len(held) else 0  # only GLM can rewind
         self.requests.append(request)
         self._active[id] = request
