@@ -22,12 +22,12 @@ def run(*args, env=None, input=None):
 
 
 @contextlib.contextmanager
-def serving(*args, env=None):
+def serving(*args, env=None, stderr=None):
     """Yields the process once it serves, with its `url` and `banner`. Its state folder is a temporary one."""
     with tempfile.TemporaryDirectory() as state:
         env = os.environ | {"XDG_STATE_HOME": state, "SIDEBAND_PORT": "0"} | (env or {})
         with subprocess.Popen(
-            [*COMMAND, "serve", *map(str, args)], env=env, stdout=subprocess.PIPE, text=True
+            [*COMMAND, "serve", *map(str, args)], env=env, stdout=subprocess.PIPE, stderr=stderr, text=True
         ) as process:
             try:
                 process.banner = ""

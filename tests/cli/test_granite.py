@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.command import serving
+from tests.test_docs import example, output_of
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
@@ -66,3 +67,9 @@ def test_an_answer_fits_its_schema(client):
     answer_format = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
     answer = ask(client, user("What is the capital of France?"), response_format=answer_format)
     assert json.loads(answer.choices[0].message.content) == {"city": "Paris"}
+
+
+def test_the_readmes_example_gets_an_answer_from_the_cache(client):
+    output = output_of(example("README.md").replace("http://127.0.0.1:8000/v1", str(client.base_url)))
+    assert "17" in output
+    assert int(output.split()[-3]) > 0

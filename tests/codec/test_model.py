@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -104,12 +105,10 @@ def test_deepseek_prints_numbers_as_its_vendor_does():
 
 
 def test_k3s_vectors_match_by_their_segments_without_its_tokenizer():
-    class Spellings:
-        controls = {
-            f"<|{name}|>": id for id, name in enumerate(["open", "close", "sep", "end_of_msg", "media_pad"])
-        }
-
-    renderer = KimiK3Renderer(Spellings)
+    controls = {
+        f"<|{name}|>": id for id, name in enumerate(["open", "close", "sep", "end_of_msg", "media_pad"])
+    }
+    renderer = KimiK3Renderer(SimpleNamespace(controls=controls))
     for name, notice in ("kimi-k3", False), ("kimi-k3.implicit-none", True):
         for vector in (vector for vector in families.vectors(name) if "differs" not in vector):
             conversation = ChatExchange(json.dumps(vector["request"]).encode()).request.conversation
@@ -118,9 +117,7 @@ def test_k3s_vectors_match_by_their_segments_without_its_tokenizer():
                 for group in split_groups(conversation.messages)
             ]
             rendering = renderer.render(Script(conversation, groups, 0, None, notice))
-            expected = [
-                Spellings.controls[text] if control else text for text, control in vector["segments"] if text
-            ]
+            expected = [controls[text] if control else text for text, control in vector["segments"] if text]
             assert [*itertools.chain(*rendering.blocks), *rendering.notice, *rendering.header] == expected, (
                 vector["name"]
             )

@@ -198,10 +198,8 @@ async def test_a_client_that_leaves_ends_the_engines_work(api, stream, steps):
 async def raw_stream(rig, version="1.1"):
     reader, writer = await asyncio.open_connection(*rig.url.removeprefix("http://").split(":"))
     body = json.dumps(hello("chat", stream=True)).encode()
-    writer.write(
-        f"POST {PATHS['chat']} HTTP/{version}\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-        + body
-    )
+    head = f"POST {PATHS['chat']} HTTP/{version}\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    writer.write(head.encode() + body)
     return reader, writer
 
 

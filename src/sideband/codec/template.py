@@ -96,7 +96,7 @@ class Template:
         text = re.sub(
             rf"{re.escape(MARK)}(\d+){re.escape(MARK)}", lambda m: spellings.get(int(m[1]), ""), text
         )
-        return text.replace(MARK[1:-1], "")
+        return re.sub(r"\d{4,}", lambda digits: "" if digits[0] in MARK else digits[0], text)
 
 
 def join(pieces: list[Piece]) -> str:

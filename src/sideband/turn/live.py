@@ -15,7 +15,7 @@ class LiveTurns:
 
     def __init__(self) -> None:
         # Each is counted whole, although turns of one conversation share their messages.
-        self._turns: Cache[tuple[bytes, str | None], Conversation] = Cache(256 * MIB)
+        self._turns: Cache[tuple[bytes, str | None], Conversation] = Cache(128 * MIB)
 
     def add(self, scope: bytes, conversation: Conversation, messages: tuple[Message, ...]) -> None:
         size = sum([message.size for message in messages]) + 2000 * len(conversation.tools or ())

@@ -7,7 +7,8 @@ forced ids. `take` runs for every read from the engine and only notices; `_decid
 import time
 from asyncio import Future
 from collections.abc import Callable
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Literal
 
 from msgspec import Struct
@@ -242,7 +243,7 @@ class Turn:
             raise MalformedReply(f"{fault}.")
         self.resamples += 1
         if self._restart is not None:
-            keep = len(commonprefix([self._restart, transcript.ids]))
+            keep = sum(takewhile(bool, map(eq, self._restart, transcript.ids)))
             self._steer(Steer(keep, self._restart[keep:]))
         elif fault in (MALFORMED, BROKEN_CALL):
             self._steer(self._to_call())
