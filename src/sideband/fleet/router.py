@@ -12,6 +12,7 @@ from sideband.fleet.replica import Replica
 _STAY_FACTOR, _STAY_SLACK = 1.25, 8
 # A new conversation has little to lose.
 _JOIN_FACTOR, _JOIN_SLACK = 1.1, 1
+_STARVED_FACTOR = 0.5
 # About how many of each replica's latest new conversations count.
 _MEMORY = 32
 
@@ -56,7 +57,10 @@ class Router:
 
     def _join(self, keys: list[int], loads: dict[int, int]) -> int:
         joined = {number: self._joined[number] for number in _within(loads, _JOIN_FACTOR, _JOIN_SLACK)}
-        roomy = _within(joined, _JOIN_FACTOR, _JOIN_SLACK)
+        # A ceiling alone would let the holders of a common prefix keep a large fleet's last replicas idle.
+        floor = _STARVED_FACTOR * sum(joined.values()) / len(joined) - _JOIN_SLACK
+        starved = [number for number, count in joined.items() if count < floor]
+        roomy = starved or _within(joined, _JOIN_FACTOR, _JOIN_SLACK)
         holders = self._prefixes.longest(keys, sum(1 << number for number in roomy))
         number = min((n for n in roomy if holders >> n & 1), key=lambda n: (loads[n], joined[n]))
         decay = 1 - 1 / (_MEMORY * len(self._joined))
