@@ -1,4 +1,4 @@
-"""The HTTP client against servers that write raw bytes."""
+"""The HTTP client against servers that write raw bytes. aiohttp's client is put to the same faults."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sideband.engines.http import MAX_BYTES, Client
+from benchmarks.engine_client import CLIENTS, our_client
+from sideband.engines.http import MAX_BYTES
 from sideband.engines.vllm import VllmStream
 from sideband.errors import EngineError, SetupError
 from tests.engines.harness import EOS, Collector, job, run, scripted, started
@@ -31,8 +32,13 @@ def chunks(*parts):
 WHOLE = HEAD + chunks(FIRST, LAST, b"")
 
 
+@pytest.fixture(params=CLIENTS)
+def connect(request):
+    return CLIENTS[request.param]
+
+
 @contextlib.asynccontextmanager
-async def raw(*answers, login=""):
+async def raw(connect, *answers, login=""):
     """A client of a server that meets each request with the next list of writes, and what it was sent."""
     answers, heard, writers = list(answers), [], []
 
@@ -51,9 +57,8 @@ async def raw(*answers, login=""):
                     await asyncio.sleep(0)
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-        client = Client(f"http://{login}127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
-        yield client, heard
-        client.close()
+        async with connect(f"http://{login}127.0.0.1:{server.sockets[0].getsockname()[1]}") as client:
+            yield client, heard
         await until(lambda: all(writer.is_closing() for writer in writers))  # so none was left open
 
 
@@ -78,8 +83,8 @@ async def ids_from(client):
         ),
     ],
 )
-async def test_a_whole_reply_is_read(writes):
-    async with raw(writes) as (client, _):
+async def test_a_whole_reply_is_read(connect, writes):
+    async with raw(connect, writes) as (client, _):
         assert await ids_from(client) == [5, EOS]
 
 
@@ -98,34 +103,37 @@ async def test_a_whole_reply_is_read(writes):
         pytest.param([HEAD, *[chunks(b"y" * (MAX_BYTES // 64))] * 65], id="endless event"),
     ],
 )
-async def test_a_broken_reply_is_an_engine_error_and_spoils_no_other(writes):
-    async with raw(writes, [WHOLE]) as (client, _):
+async def test_a_broken_reply_is_an_engine_error_and_spoils_no_other(connect, writes):
+    async with raw(connect, writes, [WHOLE]) as (client, _):
         with pytest.raises(EngineError):
             await ids_from(client)
         assert await ids_from(client) == [5, EOS]
 
 
-async def test_the_body_of_another_status_is_returned_and_not_streamed():
-    async with raw([b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 6\r\n\r\n<ht", b"ml>"]) as (client, _):
+async def test_the_body_of_another_status_is_returned_and_not_streamed(connect):
+    async with raw(connect, [b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 6\r\n\r\n<ht", b"ml>"]) as (
+        client,
+        _,
+    ):
         assert await client.send("/", [b"{}"], VllmStream(job(), Collector())) == (502, b"<html>")
 
 
 async def test_a_kept_connection_that_closes_as_we_write_is_replaced_once():
-    async with raw([WHOLE], [CLOSE], [WHOLE], [CLOSE], [CLOSE]) as (client, heard):
+    async with raw(our_client, [WHOLE], [CLOSE], [WHOLE], [CLOSE], [CLOSE]) as (client, heard):
         assert await ids_from(client) == await ids_from(client)
         with pytest.raises(EngineError):
             await ids_from(client)
         assert [connection for connection, _ in heard] == [0, 0, 1, 1, 2]
 
 
-async def test_a_connection_that_the_server_will_close_is_not_kept():
-    async with raw([WHOLE.replace(b"OK", b"OK\r\nConnection: close")], [WHOLE]) as (client, heard):
+async def test_a_connection_that_the_server_will_close_is_not_kept(connect):
+    async with raw(connect, [WHOLE.replace(b"OK", b"OK\r\nConnection: close")], [WHOLE]) as (client, heard):
         assert await ids_from(client) == await ids_from(client)
         assert [connection for connection, _ in heard] == [0, 1]
 
 
 async def test_a_login_in_the_url_is_sent_and_not_shown():
-    async with raw([WHOLE], login="me:p%40ss@") as (client, heard):
+    async with raw(our_client, [WHOLE], login="me:p%40ss@") as (client, heard):
         await ids_from(client)
         assert b"Authorization: Basic bWU6cEBzcw==\r\n" in heard[0][1]
         assert "@" not in client.url
