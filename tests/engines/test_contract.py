@@ -52,19 +52,16 @@ def _real(find_spec):
     return subject
 
 
-def _vllm_url():
-    """Of a server with SmolLM2 and a context of 1,024 tokens."""
-    return os.environ.get("SIDEBAND_TEST_VLLM_URL") or pytest.skip("needs SIDEBAND_TEST_VLLM_URL")
-
-
 # Each gives an adapter, its vocabulary, and the scripted engine behind it if there is one.
 SUBJECTS = {
     **{name: _scripted(name) for name in SERVERS},
     "colibri": _colibri,
     "embedded": _real(lambda request: "embedded"),
     "real-llama-server": _real(lambda request: f"llama-server={request.getfixturevalue('llama_server_url')}"),
-    "real-vllm": _real(lambda request: f"vllm={_vllm_url()}"),
 }
+# A server of your own can join them, as KIND=URL. It must have SmolLM2 and a context of 1,024 tokens.
+if _OWN := os.environ.get("SIDEBAND_TEST_ENGINE"):
+    SUBJECTS["own"] = _real(lambda request: _OWN)
 
 
 class Subject:

@@ -50,7 +50,7 @@ def replay(name, size, **fields):
     [
         ("vllm/02", PARIS, Finish("stop", 22, 0)),
         ("vllm/16", PARIS, Finish("stop", 22, 0)),
-        ("vllm/06b", None, Finish("stop", 285, 256)),
+        ("vllm/06b", [504, 2229], Finish("length", 285, 256)),
         ("vllm/04", SPLIT, Finish("length", 60, 0)),
         ("vllm/17", SPLIT, Finish("length", 60, 0)),
         ("llama-server/01", PARIS, Finish("stop", 22, 0)),

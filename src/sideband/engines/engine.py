@@ -73,6 +73,9 @@ class EngineInfo(Struct, frozen=True):
 
 class Engine(ABC):
     label: str  # `kind=target` without secrets; the same in every gateway that uses this replica
+    writes_implied_notice: bool = (
+        True  # False if it is known never to write K3's notice for an implied `none`
+    )
 
     @abstractmethod
     async def start(self) -> EngineInfo:
