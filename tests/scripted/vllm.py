@@ -1,6 +1,6 @@
 """A scripted vLLM. See `tests.scripted.engine` for how to write its replies.
 
-It is a stock server, but for reporting cached tokens, unless `scale_out=True` adds the token route. With
+It is a stock server, but for reporting cached tokens, unless `scale_out=True` turns the token route on. With
 `speculative=True` it refuses any logit bias.
 """
 
@@ -19,13 +19,12 @@ class ScriptedVllm(ScriptedEngine):
         self.scale_out, self.speculative = scale_out, speculative
 
     def routes(self):
-        stock = [
+        return [
             ("GET", "/v1/models", self._models),
             ("POST", "/v1/completions", self.generate),
             ("POST", "/tokenize", self._tokenize),
+            ("POST", _TOKEN_ROUTE, self._generate_by_tokens),
         ]
-        extra = [("POST", _TOKEN_ROUTE, self.generate), ("POST", "/inference/v1/abort_requests", self.health)]
-        return stock + extra * self.scale_out
 
     def parse(self, request):
         body, by_tokens = request.json, request.path == _TOKEN_ROUTE
@@ -87,6 +86,12 @@ class ScriptedVllm(ScriptedEngine):
         by_id = request.json.get("return_tokens_as_token_ids")
         rows = [{f"token_id:{id}" if by_id else self.text([id]): value for id, value in top} for top in tops]
         return {"token_logprobs": [logprob(id) for id in ids], "top_logprobs": rows}
+
+    async def _generate_by_tokens(self, http):
+        if not self.scale_out:
+            raise Refuse(403, "Scale-out endpoints are disabled.")
+        require(isinstance((await http.json()).get("token_ids"), list), "1 validation error")
+        return await self.generate(http)
 
     async def _models(self, http):
         model = {"id": self.model, "owned_by": "vllm", "max_model_len": self.context_length}

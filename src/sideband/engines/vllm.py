@@ -11,8 +11,9 @@ from msgspec import Raw, Struct
 from sideband.engines.engine import EngineInfo, Finish, Job, Listener, Score
 from sideband.engines.remote import RemoteEngine, sampling_fields
 from sideband.engines.stream import Problem, Refusal, Stream, payloads
-from sideband.errors import BadRequest
+from sideband.errors import BadRequest, EngineError
 
+_TOKEN_ROUTE = "/inference/v1/generate"
 # 64 by 64 black pixels.
 _PROBE_IMAGE = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABACAIAAAAlC+aJAAAAIklEQVR42u3B"
@@ -118,8 +119,7 @@ class Vllm(RemoteEngine):
         models = await self.ask("/v1/models", _Models)
         if not (models and models.data and models.data[0].owned_by == "vllm"):
             return None
-        # A GET is refused as the wrong method only where the route exists.
-        self._has_token_route = (await self.call("/inference/v1/abort_requests"))[0] == 405
+        self._has_token_route = await self._offers_token_route()
         self._can_ban = True
         model = models.data[0]  # any others are adapters on top of it
         return EngineInfo(model.id, model.max_model_len, vision=self._has_token_route and await self._sees())
@@ -138,6 +138,16 @@ class Vllm(RemoteEngine):
 
     async def tokenize(self, text: str) -> list[int] | None:
         return await self.ask_tokens({"prompt": text, "add_special_tokens": False})
+
+    async def _offers_token_route(self) -> bool:
+        """Only a working route finds fault with the body. One that is turned off answers 403 or 404."""
+        try:
+            status, _ = await self.call(_TOKEN_ROUTE, {"token_ids": None})
+        except EngineError as error:
+            if error.cause != self._key_error().cause:  # the key itself has just been accepted
+                raise
+            return False
+        return status in (400, 422)
 
     async def _sees(self) -> bool:
         """No route says whether the model takes images, but counting the tokens of one fails if not."""
@@ -163,4 +173,4 @@ class Vllm(RemoteEngine):
         fields |= {"sampling_params": sampling | {"detokenize": False}, "reasoning_ended": True}
         if job.images:
             fields["content_parts"] = [{"type": "image_url", "url": image.url} for image in job.images]
-        return await self.run("/inference/v1/generate", b"token_ids", fields, stream)
+        return await self.run(_TOKEN_ROUTE, b"token_ids", fields, stream)
