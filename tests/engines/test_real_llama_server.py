@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from sideband.conversation import Sampling
 from tests.engines.harness import EOS, Collector, job, run, smollm, started
+from tests.families import SMOLLM
+from tests.rig import HELLO, gateway, said
 
 GREEDY = Sampling(temperature=0)
 
@@ -20,6 +23,33 @@ def question(text):
 async def engine(llama_server_url):
     async with started(f"llama-server={llama_server_url}") as engine:
         yield engine
+
+
+@pytest.fixture
+async def rig(llama_server_url):
+    async with gateway(SMOLLM, [SimpleNamespace(spec=f"llama-server={llama_server_url}")]) as rig:
+        yield rig
+
+
+def answer_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+async def test_split_characters_stream_whole_through_the_gateway_and_their_turn_is_reused(rig):
+    text = "a🦜b鑫c"
+    first = await rig.chat(stream=True, temperature=0, response_format=answer_format({"const": text}))
+    assert (json.loads(first.content), first.finish) == (text, "stop")
+    messages = [*HELLO, {"role": "assistant", "content": first.content}, *HELLO]
+    answer = await rig.post("chat", {"messages": messages, "max_tokens": 1})
+    assert answer.headers["sideband-prefix"] == "extends"
+    assert said(answer).usage["prompt_tokens_details"]["cached_tokens"] == first.usage["total_tokens"] - 1
+
+
+async def test_overflow_and_a_schema_that_it_cannot_follow_are_explained(rig):
+    too_long = await rig.chat([{"role": "user", "content": "word " * 1100}])
+    assert too_long.error["code"] == "context_length_exceeded"
+    looks_ahead = await rig.chat(response_format=answer_format({"type": "string", "pattern": "(?=a)b"}))
+    assert "schema" in looks_ahead.error["message"]
 
 
 async def test_the_next_turn_hits_the_cache(engine):

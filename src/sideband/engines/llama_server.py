@@ -12,7 +12,7 @@ from sideband.codec.vocabulary import Vocabulary
 from sideband.engines.engine import EngineInfo, Finish, Job, Listener, Score
 from sideband.engines.remote import RemoteEngine, sampling_fields
 from sideband.engines.stream import NO_LOGPROB, Problem, Refusal, Stream, payloads
-from sideband.errors import BadRequest
+from sideband.errors import ApiError, BadRequest
 
 _MAX_TOKEN_BYTES = 48
 _MAX_SEARCH = 8  # the most dropped ids whose count we try to match
@@ -197,3 +197,7 @@ class LlamaServer(RemoteEngine):
 
     async def tokenize(self, text: str) -> list[int] | None:
         return await self.ask_tokens({"content": text, "add_special": False, "parse_special": False})
+
+    def _error(self, status: int, words: str, job: Job) -> ApiError:
+        # The field's name comes first, in quotes, and would be cut off with all the rest as a quotation.
+        return super()._error(status, words.removeprefix('"json_schema": '), job)
