@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 
+import pytest
 from playwright.async_api import async_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -10,6 +11,8 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 
 @contextlib.asynccontextmanager
 async def browser():
+    if not CHROMIUM:
+        pytest.skip("needs chromium on PATH")
     async with async_playwright() as playwright:
         # It resolves no name, so it reaches nothing but the gateway on loopback.
         flags = [

@@ -104,7 +104,7 @@ def _summary(number: int, report: Report) -> Summary:
         report.prepared.prefix.state,
         turn.resamples,
         turn.recoveries,
-        error and f"{error.status} {error.code}: {error.message}",
+        f"{error.status} {error.code}: {error.message}" if error else None,
     )
 
 
@@ -119,7 +119,7 @@ def _entry(number: int, report: Report) -> Entry:
         len(prompt.forced),
         turn.transcript.ids,
         turn.discarded,
-        report.reply and report.reply.blocks,
+        report.reply.blocks if report.reply else None,
     )
 
 

@@ -28,9 +28,8 @@ export function duration(seconds) {
 
 export const clock = (unixTime) => new Date(unixTime * 1000).toLocaleTimeString("en-GB");
 
-/** The part of a bar that lies between two of its `total` tokens. */
-export function band(kind, start, end, total) {
-  const element = h(`i.${kind}`);
-  set(element.style, { left: `${(100 * start) / total}%`, width: `${(100 * (end - start)) / total}%` });
-  return element;
+/** The two parts of a bar. Neither vanishes while it has a token. */
+export function bands(cached, total) {
+  const parts = Object.entries({ cached, fresh: total - cached }).filter(([, tokens]) => tokens > 0);
+  return parts.map(([kind, tokens]) => set(h(`i.${kind}`), { style: `flex-grow: ${tokens}` }));
 }

@@ -1,6 +1,6 @@
 // The replicas and the list of turns. A row stays in place while it lives, so that it keeps the focus.
 
-import { $, band, clock, count, duration, fill, h, set } from "./dom.js";
+import { $, bands, clock, count, duration, fill, h, set } from "./dom.js";
 
 const rows = new Map(); // by the turn's number
 const NOTED = { running: "live", error: "bad", cancelled: "plain", length: "warn" };
@@ -82,8 +82,7 @@ function cells(turn, replica) {
 function bar({ prompt, cached }) {
   const known = cached !== null;
   const label = known ? `${count(cached)} cached, ${count(prompt - cached)} new` : "The engine has not said";
-  const bands = known && [band("cached", 0, cached, prompt), band("fresh", cached, prompt, prompt)];
-  return set(h("div.bar", bands), { role: "img", ariaLabel: label, title: label });
+  return set(h("div.bar", known && bands(cached, prompt)), { role: "img", ariaLabel: label, title: label });
 }
 
 $("turns").addEventListener("keydown", (event) => {

@@ -1,7 +1,7 @@
 // Tokens on the screen, one page at a time. Only the gateway's word makes one a control token.
 
 import { ask } from "./api.js";
-import { band, count, fill, h, plural, set } from "./dom.js";
+import { bands, count, fill, h, plural, set } from "./dom.js";
 
 /** `replayed` lists ranges of positions, and `marks` maps a position to the kind of mark before it. */
 export function spell(tokens, start, { replayed = [], marks = new Map() } = {}) {
@@ -98,6 +98,6 @@ export class Pager {
     this.#place.textContent = `${count(start)}–${count(end)} of ${plural(length, "token")}`;
     set(this.#slider, { max: Math.ceil(this.#last / this.#page), ariaValueText: this.#place.textContent });
     this.#slider.value = Math.ceil(start / this.#page);
-    fill(this.#map, cached != null && [band("cached", 0, cached, length), band("fresh", cached, length, length)]);
+    fill(this.#map, cached != null && bands(Math.min(cached, length), length));
   }
 }

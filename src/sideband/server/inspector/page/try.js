@@ -20,8 +20,8 @@ let messages = [];
 export function offerTool(takesTools) {
   tools = takesTools ? [TOOL] : undefined;
   const hint = takesTools
-    ? "The model gets a get_weather tool. A made-up result goes back, and that turn should hit the cache."
-    : "This model has no known call syntax, so it gets no tool. A second message should hit the cache.";
+    ? "The model gets a get_weather tool, and a made-up result for each call."
+    : "This model has no known call syntax, so it gets no tool.";
   if ($("hint").textContent !== hint) fill($("hint"), hint);
 }
 

@@ -11,6 +11,7 @@ const NO_REPLY = {
   cancelled: "The client left before the turn ended.",
   error: "The turn ended in an error.",
 };
+const REJOIN_TOKENS = 8;
 let frame, wanted;
 
 /** `summary` is the turn's line in the list, if it has one. The turn is fetched whenever that changes. */
@@ -111,9 +112,9 @@ function legend() {
   const onchange = () => document.body.classList.toggle("edges");
   return h(
     "span.legend",
-    h("span.key.control", "control token"),
-    h("span.key.replayed", "replayed ids"),
-    h("span.key.text", "text"),
+    h("bdi.control", "control token"),
+    h("bdi.text.replayed", "replayed ids"),
+    h("bdi.text", "text"),
     h("label", set(h("input"), { type: "checkbox", checked, onchange }), "token edges"),
   );
 }
@@ -122,10 +123,13 @@ function miss({ miss: sides, prefix }, reveal) {
   const reason = prefix.message === null ? prefix.reason : prefix.reason.replace("message", `message ${prefix.message}`);
   const where = `${sides.old ? "at" : "at or after"} token ${count(prefix.token)}`;
   const shared = prefix.token - sides.start;
-  const side = (name, kind, tokens) => {
-    const parts = tokens && [
-      h("span.shared", sides.start > 0 && "…", spell(tokens.slice(0, shared), sides.start)),
-      h(`span.${kind}`, spell(tokens.slice(shared), prefix.token)),
+  const ends = rejoin(sides.old ?? [], sides.new, shared);
+  const side = (name, kind) => {
+    const part = (from, to) => spell(sides[kind].slice(from, to), sides.start + from);
+    const parts = sides[kind] && [
+      h("span.shared", sides.start > 0 && "…", part(0, shared)),
+      h(`span.${kind}`, part(shared, ends[kind])),
+      h("span.shared", part(ends[kind])),
     ];
     return h("div.box", h("h4", name), h("pre.tokens", parts ?? h("span.absent", "Its ids are no longer in memory.")));
   };
@@ -133,8 +137,19 @@ function miss({ miss: sides, prefix }, reveal) {
   return h(
     "section.miss",
     h("h3", "Miss", h("span.aside.warn", `${reason}, ${where}`), link),
-    h("div.pair", side("The last prompt", "old", sides.old), side("This prompt", "new", sides.new)),
+    h("div.pair", side("The last prompt", "old"), side("This prompt", "new")),
   );
+}
+
+/** Where each side's difference ends: at the first stretch after `start` that both have. */
+function rejoin(old, fresh, start) {
+  const stretches = (tokens) => tokens.map((_, at) => String(tokens.slice(at, at + REJOIN_TOKENS)));
+  const [olds, news] = [stretches(old), stretches(fresh)];
+  for (let at = start; at + REJOIN_TOKENS <= fresh.length; at++) {
+    const found = olds.indexOf(news[at], start);
+    if (found >= 0) return { old: found, new: at };
+  }
+  return { old: old.length, new: fresh.length };
 }
 
 function block({ kind, name, text }) {

@@ -1,7 +1,7 @@
-"""Retakes the inspector's pictures. From the repository's root: python -m docs.images.retake
+"""Retakes the inspector's pictures. From the repository's root: python -m tests.screenshots
 
 The gateway, the tokenizer and the template are real. The engines are scripted, and so are the model's words
-and its delays. It needs the test extra, Chromium and Pillow.
+and its delays. It needs the test extra, Chromium, Pillow, and the fonts Inter and JetBrains Mono.
 """
 
 import asyncio
@@ -15,9 +15,16 @@ from playwright.async_api import expect
 from tests import rig as rigs
 from tests.browser import browser
 
+IMAGES = Path(__file__).parent.parent / "docs" / "images"
 FAMILY = "qwen"
 TOOLS = [rigs.tool("shell", cmd=rigs.STRING)]
-MANUAL = "Run the tests before you report. Keep each change small, and say why it is needed.\n"
+MANUAL = """Run the tests before you report.
+Keep each change small, and say why it is needed.
+Read a file before you edit it.
+Ask before you delete what you did not write.
+Prefer rg to grep, and never open a pager.
+Answer in a few plain sentences, with the paths of the files that you changed.
+"""
 PAGE = "Chat models end a turn with <|im_end|> and call tools in <tool_call> tags."
 STEPS = [
     (
@@ -68,16 +75,16 @@ async def traffic(rig):
             {"role": "user", "content": "Why does test_dates fail?"},
         ]
 
-    first, second = start("09:41", 900), start("09:38", 2300)
+    first, second = start("14:05", 270), start("09:38", 690)
     for arguments in STEPS[:2]:
         await step(rig, second, *arguments)
     for api, field in ("messages", "messages"), ("responses", "input"):
         script(rig, rigs.says(FAMILY, "Fix the date parser", reasoning="A short title will do."))
         limit = {"max_tokens": 500} if api == "messages" else {}
-        await rig.post(api, {field: [{"role": "user", "content": f"Name this task: {MANUAL * 9}"}], **limit})
+        await rig.post(api, {field: [{"role": "user", "content": f"Name this task: {MANUAL * 3}"}], **limit})
     for index, arguments in enumerate(STEPS[:3]):
         await step(rig, first, *arguments, stumbles=index == 1)
-    second[0] = start("09:42", 2300)[0]
+    second[0] = start("09:42", 690)[0]
     await step(rig, second, *STEPS[2])
     await step(rig, first, *STEPS[3])
     weather = rigs.says(FAMILY, "", ("get_weather", {"city": "Lisbon"}), reasoning="The tool can tell.")
@@ -89,10 +96,10 @@ async def shoot(page, name, turn, scheme):
     await page.evaluate(f"location.hash = {json.dumps(str(turn))}")
     await expect(page.locator("#turn h2")).to_have_text(f"Turn {turn}")
     for part in ".prompt", ".output":
-        await page.locator(f"{part} bdi").first.wait_for(state="attached")
+        await page.locator(f"{part} .tokens bdi").first.wait_for(state="attached")
     picture = Image.open(io.BytesIO(await page.screenshot())).convert("RGB")
     few_colours = picture.quantize(128, Image.Quantize.MAXCOVERAGE, kmeans=3, dither=Image.Dither.NONE)
-    few_colours.save(Path(__file__).with_name(f"{name}.png"), optimize=True)
+    few_colours.save(IMAGES / f"{name}.png", optimize=True)
 
 
 async def main():
@@ -117,4 +124,5 @@ async def main():
         await shoot(page, "inspector-miss", 8, "light")
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    asyncio.run(main())
