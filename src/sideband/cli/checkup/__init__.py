@@ -14,14 +14,6 @@ from sideband.errors import ApiError, ServerError, SetupError
 from sideband.server.settings import Settings
 from sideband.server.startup import load_model, make_engines, start_gateway
 
-_CHECKS = {
-    "tokenizer": engine_checks.tokenizer,
-    "context": engine_checks.context,
-    "round trip": round_trip,
-    "streaming": engine_checks.streaming,
-    "prompts": compare_prompts,
-}
-
 
 async def check_deployment(settings: Settings, seconds: float) -> bool:
     """Prints each replica's findings as soon as it has them all. False if any is a fault."""
@@ -42,19 +34,28 @@ async def check_deployment(settings: Settings, seconds: float) -> bool:
 async def _replica(settings: Settings, model: Model, engine: Engine, seconds: float) -> Chart:
     chart = Chart(engine.label)
     async with _starting(chart, seconds), start_gateway(settings, model, [engine]) as started:
-        chart.started = True
-        chart.findings.append(await engine_checks.answers(started.gateway, engine))
+        gateway, chart.started = started.gateway, True
+        chart.findings.append(await engine_checks.answers(gateway, engine))
         if started.notice:
             chart.findings.append(
                 Finding("ok", "notice", f"for an implied tool_choice none: {started.notice}")
             )
-        for name, check in _CHECKS.items():
+        checks = {
+            "tokenizer": engine_checks.tokenizer(gateway, engine),
+            "context": engine_checks.context(gateway, engine, settings.context_length),
+            "round trip": round_trip(gateway, engine),
+            "streaming": engine_checks.streaming(gateway, engine),
+            "prompts": compare_prompts(gateway, engine),
+        }
+        for name, findings in checks.items():
             chart.checking = name
             try:
-                async for finding in check(started.gateway, engine):
+                async for finding in findings:
                     chart.findings.append(finding)
             except ApiError as error:
                 chart.findings.append(Finding("fault", name, _cause(error), "Look in the engine's log."))
+            if chart.findings[-1].final:
+                break
     return chart
 
 

@@ -1,9 +1,10 @@
 """What an engine says of itself, and whether it behaves so."""
 
 from collections.abc import AsyncIterator, Iterator
+from itertools import takewhile
+from operator import eq
 
 from sideband.cli.checkup.findings import Finding
-from sideband.cli.checkup.prompts import differences
 from sideband.conversation import Conversation, Message, Sampling
 from sideband.engines.engine import Engine, Job, Score
 from sideband.turn.gateway import Gateway
@@ -12,12 +13,16 @@ from sideband.turn.gateway import Gateway
 _SAMPLE = "The café's 12345.67 €, isn't it?\n\n    def f(x):\n\t\treturn x[0]  # 你好，世界 🦀 привет"
 # Coding agents begin with a long system prompt, and then read files.
 _AGENT_CONTEXT = 32768
-_STREAMED_TOKENS = 24
+_STREAMED_TOKENS, _SHOWN_IDS = 24, 4
 _CONTEXT_FIXES = {
     "sglang": "Raise SGLang's --context-length, or give it more memory.",
     "vllm": "Raise vLLM's --max-model-len.",
     "llama-server": "Raise llama-server's --ctx-size.",
 }
+
+
+def kind_of(engine: Engine) -> str:
+    return engine.label.partition("=")[0]
 
 
 async def answers(gateway: Gateway, engine: Engine) -> Finding:
@@ -37,11 +42,14 @@ async def tokenizer(gateway: Gateway, engine: Engine) -> AsyncIterator[Finding]:
         yield Finding("ok", "tokenizer", f"the same {len(ours)} ids as ours for a sample text")
     else:
         fix = "Give as MODEL the model that the engine serves, or convert its weights from those files again."
-        details = differences(vocabulary, theirs, ours)
-        yield Finding("fault", "tokenizer", "other ids than ours for a sample text", fix, details=details)
+        # Our vocabulary cannot spell the ids of another, so they are shown as numbers.
+        start = sum(takewhile(bool, map(eq, theirs, ours)))
+        theirs, ours = theirs[start : start + _SHOWN_IDS], ours[start : start + _SHOWN_IDS]
+        text = f"for {vocabulary.decode(ours)!r} we have the ids {ours}, and the engine {theirs}"
+        yield Finding("fault", "tokenizer", text, fix, final=True)
 
 
-async def context(gateway: Gateway, engine: Engine) -> AsyncIterator[Finding]:
+async def context(gateway: Gateway, engine: Engine, our_limit: int | None) -> AsyncIterator[Finding]:
     length, most = gateway.context_length, gateway.model.context_length
     text = f"{length:,} tokens" + (f" of the model's {most:,}" if most and most > length else "")
     if not gateway.fleet.replicas[0].info.context_length:
@@ -50,12 +58,11 @@ async def context(gateway: Gateway, engine: Engine) -> AsyncIterator[Finding]:
     elif length >= _AGENT_CONTEXT:
         yield Finding("ok", "context", text)
     else:
-        fix = _CONTEXT_FIXES.get(engine.label.partition("=")[0], "Raise Sideband's --context-length.")
-        fix = (
-            "The model has no more; agents need one with a longer context."
-            if most and length >= most
-            else fix
-        )
+        fix = "Raise Sideband's --context-length."
+        if length != our_limit:
+            fix = _CONTEXT_FIXES.get(kind_of(engine), fix)
+        if most and length >= most:
+            fix = "The model has no more; agents need one with a longer context."
         yield Finding("advice", "context", f"{text}, which a coding agent soon fills", fix)
 
 

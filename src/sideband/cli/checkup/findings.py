@@ -1,5 +1,6 @@
 """What the doctor finds, and how it is printed."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -20,8 +21,9 @@ class Finding(Struct, frozen=True):
     check: str
     text: str
     fix: str = ""
-    table: list[tuple[str, ...]] = []  # its first row is the headings
+    table: Sequence[tuple[str, ...]] = ()  # its first row is the headings
     details: list[str] = []
+    final: bool = False  # the checks after it would only fail for the same reason
 
 
 class Chart(Struct):
@@ -41,7 +43,10 @@ def show_chart(chart: Chart) -> None:
         grid.add_row(Text(finding.level, _STYLES[finding.level]), finding.check, _body(finding))
     console = Console()
     console.print(Text("\n") + _text(chart.title, "bold"), soft_wrap=True)
-    console.print(Padding(grid, (0, 0, 0, 2), expand=False))
+    for line in console.render_lines(Padding(grid, (0, 0, 0, 2), expand=False), pad=False):
+        text = Text.assemble(*[(segment.text, segment.style or "") for segment in line])
+        text.rstrip()  # a grid pads every cell, and its output gets pasted into reports
+        console.print(text, soft_wrap=True)
 
 
 def show_verdict(charts: list[Chart]) -> bool:

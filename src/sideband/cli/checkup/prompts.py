@@ -44,16 +44,15 @@ async def compare_prompts(gateway: Gateway, engine: Engine) -> AsyncIterator[Fin
         verdicts.append(_verdict(theirs, ours))
         table.append((*case, "-" if length is None else str(length), str(len(ours)), verdicts[-1]))
         if isinstance(theirs, list) and theirs != ours:
-            lines = tuple(differences(gateway.model.vocabulary, theirs, ours))
+            lines = tuple(_differences(gateway.model.vocabulary, theirs, ours))
             cases_by_difference.setdefault(lines, []).append("{} tool, {}".format(*case))
 
     details = [
         line for lines, cases in cases_by_difference.items() for line in (f"With {'; '.join(cases)}:", *lines)
     ]
     if set(verdicts) == {"no answer"}:
-        yield Finding(
-            "skip", "prompts", "the engine has no chat route that answers; ours in tokens:", "", table
-        )
+        ours_alone = [(tools, choice, ours) for tools, choice, _, ours, _ in table]
+        yield Finding("skip", "prompts", "the engine has no chat route to compare with", "", ours_alone)
     elif "differs" in verdicts:
         yield Finding(
             "advice", "prompts", "the engine's chat route makes other prompts:", _FIX, table, details
@@ -62,8 +61,8 @@ async def compare_prompts(gateway: Gateway, engine: Engine) -> AsyncIterator[Fin
         yield Finding("ok", "prompts", "the engine's chat route agrees, in tokens:", "", table)
 
 
-def differences(vocabulary: Vocabulary, theirs: list[int], ours: list[int]) -> list[str]:
-    """Lines that show the first few places where two runs of ids differ. Our vocabulary spells both."""
+def _differences(vocabulary: Vocabulary, theirs: list[int], ours: list[int]) -> list[str]:
+    """Lines that show the first few places where two runs of ids differ."""
     places = [op[1:] for op in SequenceMatcher(None, theirs, ours, False).get_opcodes() if op[0] != "equal"]
     lines = []
     for their_start, their_end, start, end in places[:_MAX_PLACES]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sideband.cli.checkup.engine_checks import Reads
+from sideband.cli.checkup.engine_checks import Reads, kind_of
 from sideband.cli.checkup.findings import Finding
 from sideband.cli.checkup.prompts import QUESTION, TOOL
 from sideband.conversation import Conversation, Message, Request, Sampling, Tool
@@ -89,7 +89,7 @@ async def _go_on(gateway: Gateway, last: _Said, *more: Message) -> _Said:
 
 
 async def _cache(gateway: Gateway, engine: Engine, first: _Said, second: _Said) -> Finding:
-    kind, usage, prefix = engine.label.partition("=")[0], second.usage, second.prepared.prefix
+    kind, usage, prefix = kind_of(engine), second.usage, second.prepared.prefix
     text = f"the second turn found {usage.cached:,} of its {usage.prompt:,} tokens cached"
     if not usage.cached and not await _reports_cached(gateway, engine, second):
         text = "the engine does not report cached tokens, so no hit can be seen, here or in any usage"
