@@ -73,7 +73,7 @@ class Opencode:
     tool_text = "oldString"
 
     def __init__(self, api, package=None):
-        self.name, self.api, self._package = f"opencode-{api}", api, package
+        self.name, self.api, self.package = f"opencode-{api}", api, package
 
     def arguments(self, task, resume=False):
         return ["run", *["--continue"] * resume, task]
@@ -87,7 +87,7 @@ class Opencode:
         return self._config({}, {})
 
     def _config(self, config, providers):
-        providers |= {"sideband": {"npm": self._package}} if self._package else {}
+        providers |= {"sideband": {"npm": self.package}} if self.package else {}
         # opencode itself writes `$schema` into a file that has none.
         config |= {"$schema": "https://opencode.ai/config.json", "provider": providers}
         return {".config/opencode/opencode.json": json.dumps(config)}

@@ -17,7 +17,8 @@ from tests.clients.clients import BEFORE
 from tests.rig import encode, says, spell
 from tests.scripted.engine import Cut, Request, until
 
-FOLDER = Path(__file__).resolve().parents[2] / ".cache" / "clients"
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = ROOT / ".cache" / "clients"
 KEY = "dummy-key"
 ENVIRONMENT = {
     "PATH": f"{FOLDER / 'node_modules/.bin'}:{Path(shutil.which('node') or '.').parent}:{os.defpath}",
@@ -52,17 +53,19 @@ async def process(command, log, **options):
 @dataclass
 class Gateway:
     url: str
+    model: str
     log: Path
 
 
 @contextlib.asynccontextmanager
 async def serving(family, engine, log, *options):
-    model = [families.folder(family), "--name", f'open/{family} "é" {{env:HOME}}', "--engine", engine.spec]
+    name = f'open/{family} "é" {{env:HOME}}'  # which each client's settings must quote
+    model = [families.folder(family), "--name", name, "--engine", engine.spec]
     command = [*SIDEBAND, "serve", *model, "--port", "0", "--store", "memory", *options]
     async with process(command, log, env={"SIDEBAND_API_KEY": KEY}) as child:
         await until(lambda: "curl" in log.read_text() or child.returncode is not None, 120)
         assert child.returncode is None, log.read_text()
-        yield Gateway(re.search(r"serving at (\S+)", log.read_text())[1], log)
+        yield Gateway(re.search(r"serving at (\S+)", log.read_text())[1], name, log)
 
 
 @dataclass
@@ -71,7 +74,6 @@ class Try:
 
     text: str
     ending: str = "whole"  # or "malformed", "limit", "failure"
-    resampled: bool = False  # whether it goes on from the start of the try before it
     request: Request | None = None
 
 
@@ -95,13 +97,15 @@ class Stage:
     def says(self, text, *calls):
         return says(self.family, text, *calls, reasoning="\nLet me think.  \n\n")
 
-    async def run(self, *tries, resume=False, **variables):
-        """Give the client a task, to which the model answers with `tries`. Returns what the client printed."""
-        self._coming += tries
+    async def run(self, *tries, resume=False, launch=True, **variables):
+        """Give the client a task, to which the model answers with `tries`. Returns what it printed."""
+        self._coming = list(tries)
         task = self.client.arguments("Change alpha to omega in notes.txt.", resume)
-        command = [*SIDEBAND, "launch", self.client.program, "--url", self.gateway.url, "--", *task]
+        launcher = [*SIDEBAND, "launch", self.client.program, "--url", self.gateway.url, "--"]
+        command = [*launcher, *task] if launch else [self.client.program, *task]
         environment = ENVIRONMENT | {"HOME": str(self.home), "PWD": str(self.project)} | variables
         log = self.folder / "client.log"
+        log.unlink(missing_ok=True)
         async with (
             process(command, log, env=environment, cwd=self.project) as child,
             asyncio.timeout(SECONDS),
@@ -125,9 +129,10 @@ class Stage:
         attempt.request = request
         self.tries.append(attempt)
         (self.folder / f"prompt-{len(self.tries)}.txt").write_text(prompt)
-        self._start = self._start if attempt.resampled else len(request.prompt)
+        # The gateway resamples from within the last try. Any other prompt starts a new one.
         forced = spell(self.family, request.prompt[self._start :])
-        assert attempt.text.startswith(forced), (forced, attempt.text)
+        if not (forced and attempt.text.startswith(forced)):
+            self._start, forced = len(request.prompt), ""
         ids = encode(self.family, attempt.text[len(forced) :], self._odd)
         if attempt.ending == "whole":
             return ids

@@ -62,7 +62,8 @@ def launch(
     _bypass_proxies(_host(url))
     environment = dict(os.environ, SIDEBAND_API_KEY=key)
     settings = configure(url, key, _ask_model(url, key), environment)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the agent would inherit that
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these, and the agent would inherit that
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execve(program, [agent, *settings, *(args or ())], environment)
     except OSError as error:
@@ -72,12 +73,9 @@ def launch(
 def _host(url: str) -> str:
     try:
         parts = urlsplit(url)
-        if (
-            parts.scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and "@" not in parts.netloc
-        ):
+        # A login or a query may hold a secret, and the address goes into arguments and errors.
+        plain = not ("@" in parts.netloc or "?" in url or "#" in url)
+        if plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return parts.hostname
     except ValueError:
         pass
@@ -155,6 +153,8 @@ def _claude(url: str, key: str, model: _Model, environment: Environment) -> list
     # The `env` of a user's settings.json outranks the environment. The marker makes Claude Code ignore
     # the providers and keys there, and `--settings` outranks the rest.
     environment |= variables | {"ANTHROPIC_AUTH_TOKEN": key, "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1"}
+    # Most formats declare tools only at the top, so each one that a search loads would cost the whole cache.
+    environment.setdefault("ENABLE_TOOL_SEARCH", "false")
     # Auto mode relies on a check that only Anthropic's servers make. Without it, Claude Code asks the user.
     return ["--settings", json.dumps({"env": variables, "disableAutoMode": "disable"})]
 
