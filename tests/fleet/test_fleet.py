@@ -11,7 +11,7 @@ from sideband.fleet import Fleet, Route
 from tests.engines.harness import EOS, Collector, adapter, job, scripted
 from tests.scripted.engine import Cut, End, Fail, Refuse, until
 
-OFTEN, NEVER = 0.05, 3600  # seconds between health checks
+OFTEN, NEVER = 0.2, 3600  # seconds between health checks
 
 
 @pytest.fixture
