@@ -1,4 +1,4 @@
-"""An agent for each API: it keeps a history in that API's form, and checks each reply before it sends it back.
+"""An agent for each API: it keeps a history in that API's form, and checks each reply that it sends back.
 
 History is kept as JSON and replies are folded in linear time, so that the client stays light beside the
 gateway at any size.

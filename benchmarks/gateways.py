@@ -27,7 +27,8 @@ SMG_VERSION = "1.13.0"
 SMG_PACKAGES = [f"smg=={SMG_VERSION}", "smg-grpc-proto==0.4.28", "h2>=4,<5"]
 SMG_TUNED = (
     "--tokenizer-cache-enable-l0 --tokenizer-cache-enable-l1 --tokenizer-cache-l1-max-memory 1073741824 "
-    "--log-level error --policy round_robin --disable-retries --disable-load-monitoring --history-backend none"
+    "--log-level error --policy round_robin --disable-retries --disable-load-monitoring "
+    "--history-backend none"
 )
 SMG_PARSERS = {
     "tuned": "--tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4",

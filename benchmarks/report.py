@@ -35,8 +35,8 @@ def table(header, rows):
 def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
-        f"{os.cpu_count()} cores ({cpu[1] if cpu else platform.machine()}), Python {platform.python_version()}, "
-        f"load average {os.getloadavg()[0]:.1f} at the end"
+        f"{os.cpu_count()} cores ({cpu[1] if cpu else platform.machine()}), "
+        f"Python {platform.python_version()}, load average {os.getloadavg()[0]:.1f} at the end"
     )
 
 

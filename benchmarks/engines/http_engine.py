@@ -75,7 +75,45 @@ class Sglang(HttpEngine):
             yield event(value) + (event(b"[DONE]") if last else b"")
 
 
+class Vllm(HttpEngine):
+    route, prompt_key = "/v1/completions", "prompt"
+
+    def __init__(self):
+        super().__init__()
+        self.pages = {"/health": {}, "/v1/models": {"data": [{"id": "bench", "max_model_len": CONTEXT}]}}
+
+    def events(self, ids, texts):
+        head = {"id": "cmpl-" + "0" * 16, "object": "text_completion", "created": 0, "model": "bench"}
+        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(ids)}
+        for count, (id, text) in enumerate(zip(ids, texts, strict=True), 1):
+            reason = "stop" if count == len(ids) else None
+            choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": reason, "token_ids": [id]}
+            ending = event(head | {"choices": [], "usage": usage}) + event(b"[DONE]") if reason else b""
+            yield event(head | {"choices": [choice], "usage": None}) + ending
+
+    def opening(self, body):
+        """This route echoes the prompt."""
+        return event(b'{"choices":[{"index":0,"prompt_token_ids":%b}]}' % body[10 : body.index(b"]") + 1])
+
+
+class LlamaServer(HttpEngine):
+    route, prompt_key = "/completion", "prompt"
+
+    def __init__(self):
+        super().__init__()
+        self.pages = {"/health": {}, "/props": {"default_generation_settings": {"n_ctx": CONTEXT}}}
+
+    def events(self, ids, texts):
+        for count, (id, text) in enumerate(zip(ids, texts, strict=True), 1):
+            value = {"index": 0, "content": text, "tokens": [id], "stop": False, "id_slot": -1}
+            counts = {"tokens_predicted": count, "tokens_evaluated": PROMPT_TOKENS}
+            ending = event({"stop": True, "stop_type": "eos"}) if count == len(ids) else b""
+            yield event(value | counts) + ending
+
+
 KINDS = {
+    "vllm": Vllm,
+    "llama-server": LlamaServer,
     "sglang": lambda: Sglang(incremental=True),
     "sglang-cumulative": lambda: Sglang(incremental=False),
 }
