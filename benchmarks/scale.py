@@ -1,4 +1,4 @@
-"""Ten times the size, through the server, the library and `sideband render`; and others' streams meanwhile."""
+"""Ten times the size, through the server, the library and `sideband render`; and other streams meanwhile."""
 
 import argparse
 import asyncio

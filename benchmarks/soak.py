@@ -108,7 +108,11 @@ async def soak(streams, seconds):
         session = await stack.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         )
-        rig, end, text = Rig(FAMILY, engines, process, session), time.monotonic() + seconds, corpus("source")
+        rig, end, text = (
+            Rig(FAMILY, engines, process, session),
+            time.monotonic() + seconds,
+            corpus("source").decode(),
+        )
         for engine in engines:
             engine.script = script
 

@@ -1,4 +1,4 @@
-"""Sideband's CPU in every API, family and adapter, over that of streamed DeepSeek V4 Chat for the same work."""
+"""Sideband's CPU in every API, family and adapter, over streamed DeepSeek V4 Chat's for the same work."""
 
 import argparse
 import statistics

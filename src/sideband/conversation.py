@@ -4,11 +4,11 @@ Messages and tools are never changed once made. Readers return the same object f
 so a digest is computed once per conversation and not once per turn.
 """
 
-from functools import cached_property
 from hashlib import sha256
 from typing import Any, Literal
 
 from msgspec import Struct, field, msgpack
+from propcache.api import cached_property  # the standard one takes a lock before Python 3.12
 
 # `root` is MiniMax's and `latest_reminder` DeepSeek's; other formats read them as `system`.
 Role = Literal["system", "developer", "root", "latest_reminder", "user", "assistant", "tool"]

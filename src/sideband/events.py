@@ -98,7 +98,8 @@ def fold(events: Iterable[Event]) -> list[Block]:
 
 # A handle is the secret that finds a reply's record again. It rides in every id and signature of the
 # reply. It must never be logged.
-_HANDLE = re.compile(r"(?:^|_)(sb[0-9a-f]{26})")
+HANDLE = re.compile("sb[0-9a-f]{26}")
+_STAMPED = re.compile(f"(?:^|_)({HANDLE.pattern})")
 
 
 def new_handle() -> str:
@@ -112,5 +113,5 @@ def stamp(prefix: str, handle: str, index: int) -> str:
 
 def handle_in(value: str | None) -> str | None:
     """The handle in an id made by `stamp`, or in a signature that is a bare handle."""
-    match = _HANDLE.search(value) if value else None
+    match = _STAMPED.search(value) if value else None
     return match[1] if match else None

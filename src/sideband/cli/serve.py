@@ -66,9 +66,16 @@ def serve(
     """Serve a model through the Chat Completions, Responses and Messages APIs."""
     given = {key: value for key, value in locals().items() if key in Settings.__struct_fields__}
     settings = Settings(**given, engines=options.engine_specs(engine), api_keys=tuple(api_key or ()))
+    _set_up_log()
+    uvloop.run(_serve(settings))
+
+
+def _set_up_log() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
-    uvloop.run(_serve(settings))
+    # The logging HOWTO's way to gather nothing that the format leaves out.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
 
 
 async def _serve(settings: Settings) -> None:

@@ -146,7 +146,8 @@ class RemoteEngine(Engine):
             raise SetupError(f"{self.label}: {error.cause}; check the URL and that it runs") from None
 
     def _key_error(self) -> EngineError:
-        return EngineError("the engine refused our key" if self.client.secrets else "the engine needs a key")
+        problem = "refused our key" if self.client.secrets else "needs a key"
+        return EngineError(f"the engine {problem}; see --engine-key")
 
     def _error(self, status: int, words: str, job: Job) -> ApiError:
         if status in (401, 403):

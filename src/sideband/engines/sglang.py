@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import secrets
 from typing import Any
 
@@ -48,10 +49,6 @@ class _Event(Struct, gc=False):
     error: Problem | str | None = None
 
 
-class _Delta(Struct, gc=False):
-    output_ids: list[int]
-
-
 _Logprob = tuple[float | None, int, Any]
 
 
@@ -65,8 +62,10 @@ class _Scored(Struct):
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
-_decode_delta = msgspec.json.Decoder(_Delta).decode
+_decode_ids = msgspec.json.Decoder(list[int]).decode
 _decode_scored = msgspec.json.Decoder(_Scored).decode
+# No text can match, since a quote inside a JSON string follows a backslash.
+_id_lists = re.compile(rb'"output_ids": ?\[([^]]+)').findall
 
 
 class SglangStream(Stream):
@@ -82,11 +81,10 @@ class SglangStream(Stream):
         listed = bytes(last.output_ids)[1:-1]
         ids = list(map(int, listed.rsplit(b",", new)[-new:])) if new and listed else []
         if len(ids) != new:
-            events = payloads(block)
-            ids = [id for delta in map(_decode_delta, events) for id in delta.output_ids]
+            ids = _decode_ids(b"[%b]" % b",".join(_id_lists(block)))
             if len(ids) != new:
                 raise ValueError
-        return ids, _scores(events, new) if new and self.job.logprobs is not None else None
+        return ids, _scores(payloads(block), new) if new and self.job.logprobs is not None else None
 
     def _note(self, event: _Event) -> int:
         """Returns how many ids are new."""

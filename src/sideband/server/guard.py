@@ -32,7 +32,6 @@ class Guard:
         )
 
 
-@lru_cache(64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -40,6 +39,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
+@lru_cache(64)
 def _check_not_a_foreign_page(host: str | None, origin: str | None) -> None:
     """A page can post to loopback from its own origin, or point its own name at loopback and read too."""
     try:

@@ -20,6 +20,10 @@ _HEADERS = {
 }
 
 
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they go with the first events, in one system call
+
+
 class EventStream:
     def __init__(
         self, request: web.BaseRequest, exchange: Exchange, headers: dict[str, str], heartbeat: float
@@ -27,7 +31,7 @@ class EventStream:
         self._request = request
         self._protocol = request.protocol
         self._exchange = exchange
-        self._response = web.StreamResponse(headers=_HEADERS | headers)
+        self._response = _Response(headers=_HEADERS | headers)
         self._loop = asyncio.get_running_loop()
         self._opening: asyncio.Task[None] | None = None
         self._early: list[bytes] | None = []  # what waits for the headers; None once they are sent
@@ -72,8 +76,8 @@ class EventStream:
     async def _open(self) -> None:
         with suppress(ConnectionError):  # the handler is being cancelled for it
             await self._response.prepare(self._request)
-        early, self._early = self._early, None
-        self._write(b"".join(early or ()))
+            early, self._early, self._silent = self._early, None, False
+            await self._response.write(b"".join(early or ()))
 
     async def _drained(self) -> None:
         with suppress(ConnectionError):

@@ -41,7 +41,7 @@ async def settle_notice(assembler: Assembler, engines: Sequence[Engine], setting
 
 
 async def _writes(engine: Engine, without: int, written: int) -> bool | None:
-    if not getattr(engine, "writes_implied_notice", True):
+    if not engine.writes_implied_notice:
         return False
     prompt = await engine.chat_prompt({"messages": [{"role": "user", "content": _QUESTION}]})
     if prompt is None:

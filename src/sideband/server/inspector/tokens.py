@@ -1,7 +1,6 @@
 """Spells a short stretch of a long run of ids, without decoding the rest."""
 
 import codecs
-import re
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -9,9 +8,8 @@ from msgspec import Struct
 
 from sideband.codec.ids import Ids
 from sideband.codec.vocabulary import Vocabulary
+from sideband.events import HANDLE
 
-# A handle opens a reply's record. Clients quote call ids in their text, and a template may print them.
-_HANDLE = re.compile("sb[0-9a-f]{26}")
 # So many ids are read past both ends of a stretch, since a character or a handle can lie across one.
 MARGIN = 32
 _SCAN_BYTES = 1 << 14
@@ -25,7 +23,8 @@ class Token(Struct, array_like=True):
 
 
 def hide_handles(text: str) -> str:
-    return _HANDLE.sub(lambda match: "•" * len(match[0]), text)
+    """A handle opens a reply's record. Clients quote call ids in their text, and a template may print them."""
+    return HANDLE.sub(lambda match: "•" * len(match[0]), text)
 
 
 def stretch(vocabulary: Vocabulary, runs: Sequence[Ids], start: int, end: int) -> list[Token]:
