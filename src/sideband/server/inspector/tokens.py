@@ -23,7 +23,7 @@ class Token(Struct, array_like=True):
 
 
 def hide_handles(text: str) -> str:
-    """A handle opens a reply's record. Clients quote call ids in their text, and a template may print them."""
+    """A handle opens a reply's record. Clients quote call ids in their text, and templates may print them."""
     return HANDLE.sub(lambda match: "•" * len(match[0]), text)
 
 
