@@ -87,9 +87,8 @@ class Value:
             self._start_string()
 
     def close(self) -> None:
-        self._emit(
-            Arguments('"' if self._streaming else typed("".join(self._kept), self._types, self._literals))
-        )
+        rest = '"' if self._streaming else typed("".join(self._kept), self._types, self._literals)
+        self._emit(Arguments(rest))
 
     def _only_a_string(self, start: str) -> bool:
         start = start.lstrip(SPACE)
@@ -110,7 +109,7 @@ class ArgumentWriter:
 
     def __init__(self, emit: Callable[[Event], None], schema: Schema, literals: Mapping[str, str]) -> None:
         self.schema = schema
-        self.keys: set[str] = set()
+        self._keys: set[str] = set()
         self._emit = emit
         self._literals = literals
         self.write("{")
@@ -126,11 +125,14 @@ class ArgumentWriter:
             raise Unreadable("a call's arguments are not an object")
         self.write(checked(text)[1:-1])
 
+    def awaits(self, key: str) -> bool:
+        return self.schema.declares(key) and key not in self._keys
+
     def member(self, key: str, text: str = "") -> None:
-        if key in self.keys:
+        if key in self._keys:
             raise Unreadable("a key is repeated")
-        self.write(f"{', ' if self.keys else ''}{quote(key)}: {text}")
-        self.keys.add(key)
+        self.write(f"{', ' if self._keys else ''}{quote(key)}: {text}")
+        self._keys.add(key)
 
     def value(self, key: str, types: frozenset[str] | None = None) -> Value:
         """Start a raw value, typed by the tool's schema unless `types` is given."""

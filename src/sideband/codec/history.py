@@ -34,7 +34,10 @@ def leading_tools(conversation: Conversation, rules: Rules) -> tuple[Tool, ...]:
 
 def fit(group: Group, rules: Rules, vision: bool) -> Group:
     messages = [_fit_message(message, rules, vision) for message in _results_in_call_order(group)]
-    return messages if rules.system == "anywhere" else _join_systems(messages, rules.system == "first")
+    if rules.system == "anywhere":
+        return messages
+    # A system message that stood among results no longer parts them.
+    return _results_in_call_order(_join_systems(messages, rules.system == "first"))
 
 
 def calls_in_id_order(group: Group) -> Group:
@@ -103,10 +106,14 @@ def _join_systems(messages: list[Message], keep_first: bool) -> list[Message]:
 
 
 def _joined_parts(run: list[Message]) -> tuple[Part, ...]:
-    parts: list[Part] = []
+    """A blank line joins one message's last text to the next one's first."""
+    joins: list[list[str] | Image] = []
     for message in run:
-        said = [part for part in message.parts if part]
-        if parts and said and isinstance(parts[-1], str) and isinstance(said[0], str):
-            said[0] = f"{parts.pop()}\n\n{said[0]}"
-        parts += said
-    return tuple(parts)
+        for index, part in enumerate(filter(None, message.parts)):
+            if isinstance(part, Image):
+                joins.append(part)
+            elif index == 0 and joins and isinstance(joins[-1], list):
+                joins[-1].append(part)
+            else:
+                joins.append([part])
+    return tuple(["\n\n".join(join) if isinstance(join, list) else join for join in joins])

@@ -32,10 +32,9 @@ class Model:
         if effort_table not in EFFORT_TABLES:
             raise SetupError(f"--effort-table must be one of {', '.join(EFFORT_TABLES)}")
         folder = find_model(source)
-        config, generation, tokenizer = (
-            read_config(folder / f"{file}.json")
-            for file in ("config", "generation_config", "tokenizer_config")
-        )
+        config = read_config(folder / "config.json")
+        generation = read_config(folder / "generation_config.json")
+        tokenizer = read_config(folder / "tokenizer_config.json")
         template = read_text(chat_template) if chat_template else _template(folder, tokenizer)
         tokens = _token_variables(read_config(folder / "special_tokens_map.json") | tokenizer)
 
@@ -44,9 +43,7 @@ class Model:
         self.format = choose_format(format, template, vocabulary)
         self.renderer: Renderer
         if self.format.renderer and chat_template:
-            raise SetupError(
-                f"the {self.format.name} format is rendered in code and takes no --chat-template"
-            )
+            raise SetupError(f"{self.format.name} is rendered in code and takes no --chat-template")
         if self.format.renderer:
             self.renderer = self.format.renderer(vocabulary, effort_table)
         elif template:
@@ -57,9 +54,8 @@ class Model:
         listed = generation.get("eos_token_id", config.get("eos_token_id"))
         stops = [id for id in (listed if isinstance(listed, list) else [listed]) if isinstance(id, int)]
         self.stop_ids = frozenset(stops) | self.control_ids((*self.format.stops, tokens.get("eos_token", "")))
-        self.reasoning_stop_ids = self.control_ids(
-            (self.format.reasoning_stop or self.format.parser.think[1],)
-        )
+        reasoning_stop = self.format.reasoning_stop or self.format.parser.think[1]
+        self.reasoning_stop_ids = self.control_ids((reasoning_stop,))
         self.media_ids = self.control_ids(tuple(filter(_MEDIA.search, vocabulary.controls)))
         self.sampling = _sampling(generation)
         self.context_length: int | None = (config.get("text_config") or config).get("max_position_embeddings")
@@ -76,21 +72,19 @@ class Model:
 def _template(folder: Path, tokenizer: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file)
-    template = tokenizer.get("chat_template") or read_config(folder / "chat_template.json").get(
-        "chat_template"
-    )
+    config = tokenizer if tokenizer.get("chat_template") else read_config(folder / "chat_template.json")
+    template = config.get("chat_template")
     if isinstance(template, list):
-        named = {entry["name"]: entry["template"] for entry in template}
+        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
         template = named.get("default")
     return template if isinstance(template, str) else None
 
 
 def _token_variables(config: dict[str, Any]) -> dict[str, str]:
     """`bos_token` and its kin, which a file gives as a spelling or as an object that holds one."""
-    values = {
-        key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()
-    }
-    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
+    given = {key: value for key, value in config.items() if key.endswith("_token")}
+    given |= {key: value.get("content") for key, value in given.items() if isinstance(value, dict)}
+    return {key: value for key, value in given.items() if isinstance(value, str)}
 
 
 def _sampling(generation: dict[str, Any]) -> Sampling:

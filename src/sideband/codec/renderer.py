@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from sideband.codec.parser import Phase
 from sideband.conversation import EFFORTS, Conversation, Message
+from sideband.errors import BadRequest
 
 # A control id, or text that is encoded by itself with every added token off.
 Piece = int | str
@@ -69,6 +70,14 @@ def nearest_effort(effort: str, levels: Collection[str]) -> str:
     """The level closest to `effort`; of two that are as close, the higher."""
     wanted = EFFORTS.index(effort)
     return min(levels, key=lambda level: (abs(EFFORTS.index(level) - wanted), -EFFORTS.index(level)))
+
+
+def chosen_effort(conversation: Conversation, argument: str, levels: Collection[str], default: str) -> str:
+    """The level for a format in code. `argument` is the vendor's name for it in `chat_template_kwargs`."""
+    effort = conversation.template_args.get(argument) or conversation.effort or default
+    if effort not in EFFORTS:
+        raise BadRequest(f"Effort must be one of {', '.join(EFFORTS)}.", f"chat_template_kwargs.{argument}")
+    return nearest_effort(effort, levels)
 
 
 def merge_text(pieces: Iterable[Piece]) -> list[Piece]:

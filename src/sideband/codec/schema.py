@@ -1,5 +1,6 @@
 """What a tool's JSON Schema says about the type of a value. A schema that makes no sense says nothing."""
 
+import re
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -7,6 +8,7 @@ from urllib.parse import unquote
 Node = dict[str, Any]
 
 _MAX_DEPTH = 64
+_INDEX = re.compile("[0-9]{1,9}")
 _TYPE_OF = {
     str: "string",
     bool: "boolean",
@@ -16,6 +18,10 @@ _TYPE_OF = {
     dict: "object",
     type(None): "null",
 }
+# Tools that were written for Gemini have types in capitals, and those made from Python have its names.
+_TYPE_NAMED = {name: name for name in _TYPE_OF.values()} | {t.__name__: name for t, name in _TYPE_OF.items()}
+_IMPLIED_BY = {"properties": "object", "items": "array"}
+_IMPLIED_BY |= dict.fromkeys(("pattern", "minLength", "maxLength"), "string")
 
 
 class Schema:
@@ -40,9 +46,8 @@ class Schema:
                 nodes = [_object(node.get("properties")).get(key) for node in self._branches]
             else:  # a client's patterns are never run, so each counts as a match
                 nodes = [node.get("additionalProperties") for node in self._branches]
-                nodes += [
-                    s for node in self._branches for s in _object(node.get("patternProperties")).values()
-                ]
+                for node in self._branches:
+                    nodes += _object(node.get("patternProperties")).values()
             self._children[key] = Schema(self._root, nodes)
         return self._children[key]
 
@@ -95,24 +100,25 @@ class Schema:
             return None
         target: Any = self._root
         for step in unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): entry for index, entry in enumerate(target)}
-            target = _object(target).get(step.replace("~1", "/").replace("~0", "~"))
+            if isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                target = _object(target).get(step.replace("~1", "/").replace("~0", "~"))
         return target
 
 
 def _own_limits(node: Node) -> list[frozenset[str]]:
-    declared = _array(node.get("type")) or [node.get("type")]
+    declared = [str(name).lower() for name in _array(node.get("type")) or [node.get("type")]]
     values = [node["const"]] if "const" in node else _array(node.get("enum"))
     limits = [
-        frozenset(name for name in _TYPE_OF.values() if name in declared),
+        frozenset(_TYPE_NAMED[name] for name in declared if name in _TYPE_NAMED),
         frozenset(_TYPE_OF.get(type(value), "string") for value in values),
     ]
     return [limit | {"integer"} if "number" in limit else limit for limit in limits]
 
 
 def _implied(node: Node) -> frozenset[str]:
-    return frozenset(name for word, name in (("properties", "object"), ("items", "array")) if word in node)
+    return frozenset(name for word, name in _IMPLIED_BY.items() if word in node)
 
 
 def _object(value: Any) -> Node:

@@ -80,6 +80,7 @@ class Template:
                     node.data = join(split(node.data))
                 elif isinstance(node, nodes.Const) and isinstance(node.value, str):
                     node.value = join(split(node.value))
+            self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
             self._compiled = _SANDBOX.from_string(tree)
         except TemplateError as error:
             raise SetupError(f"the chat template does not compile: {self._unmark(str(error))}") from None

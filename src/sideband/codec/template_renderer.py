@@ -1,5 +1,6 @@
 """The prompt side of every format whose model ships a chat template."""
 
+from itertools import islice
 from typing import Any
 
 from sideband import jsontext
@@ -16,6 +17,7 @@ from sideband.errors import BadRequest, SetupError
 _OURS = {"messages", "tools", "add_generation_prompt"}
 # Stands where a prefill ends. It holds the secret, but not the whole mark.
 _CUT = MARK[1:-1] + "."
+_SAMPLE_LENGTH = 32
 
 
 class TemplateRenderer(Renderer):
@@ -59,7 +61,7 @@ class TemplateRenderer(Renderer):
 
     def _settings(self, conversation: Conversation) -> Json:
         for name in conversation.template_args:
-            if name in _OURS or name in self._template.tokens or name.endswith("_token"):
+            if name in _OURS or name.endswith("_token"):
                 raise BadRequest(f"chat_template_kwargs cannot set {name}.", f"chat_template_kwargs.{name}")
         if (thinking := conversation.thinking) is None:
             return conversation.template_args
@@ -68,7 +70,8 @@ class TemplateRenderer(Renderer):
         return switches | conversation.template_args
 
     def _traits(self, conversation: Conversation) -> Traits:
-        settings = self._settings(conversation)
+        given, names = self._settings(conversation), self._template.names
+        settings = {name: _sample(given[name]) for name in names if name in given}
         has_tools = bool(conversation.tools or conversation.late_tools)
         key = repr((settings, has_tools)).encode()
         if (traits := self._known.get(key)) is None:
@@ -127,9 +130,8 @@ class TemplateRenderer(Renderer):
                 for part in message.parts
             ]
         else:
-            entry["content"] = traits.separator.join(
-                [part for part in message.parts if part and isinstance(part, str)]
-            )
+            texts = [part for part in message.parts if part and isinstance(part, str)]
+            entry["content"] = traits.separator.join(texts)
         if message.name:
             entry["name"] = message.name
         if message.role == "assistant":
@@ -154,6 +156,17 @@ class TemplateRenderer(Renderer):
                 reasoning, content = reasoning.strip("\n"), content.lstrip("\n")
             return {"reasoning_content": reasoning, "content": content}
         return {}
+
+
+def _sample(setting: Any) -> Any:
+    """A probe runs the template some fifty times, so it gets only the start of a long setting."""
+    if isinstance(setting, str):
+        return setting[:_SAMPLE_LENGTH]
+    if isinstance(setting, list):
+        return [_sample(entry) for entry in setting[:1]]
+    if isinstance(setting, dict):
+        return {key: _sample(value) for key, value in islice(setting.items(), _SAMPLE_LENGTH)}
+    return setting
 
 
 def _call(call: Call) -> Json:

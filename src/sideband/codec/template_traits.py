@@ -78,9 +78,7 @@ class Probe:
             groups=bool(header) and self._local(header, "user" in slots),
             image_note=self._image_note(),
         )
-        parts = re.search("ONE(.*)TWO", self._show(_says("user", [_text("ONE"), _text("TWO")])), re.DOTALL)
-        separator = parts[1] if parts and not parts[1].strip() else "\n"
-        return Traits(rules, header, separator, self._efforts(), self._trims_thoughts())
+        return Traits(rules, header, self._separator(), self._efforts(), self._trims_thoughts())
 
     def _show(self, *messages: Json, template: Template | None = None, **more: Any) -> str:
         """The output, or nothing if the template refuses."""
@@ -120,7 +118,7 @@ class Probe:
 
     def _system(self) -> SystemPlace:
         late = self._show(SYSTEM, USER, ANSWER, _says("system", "SYSTEM-2"), USER)
-        if re.search("SYSTEM-1.*ANSWER-1.*SYSTEM-2", late, re.DOTALL):
+        if -1 < late.rfind("SYSTEM-1") < late.rfind("ANSWER-1") < late.rfind("SYSTEM-2"):
             return "anywhere"
         return "first" if "SYSTEM-1" in self._show(SYSTEM, USER) else "nowhere"
 
@@ -144,11 +142,21 @@ class Probe:
         wordy = message | {"content": [_text("A"), _text("-"), _text("B")]}
         return self._show(*lead, pictured).count(MARK) > self._show(*lead, wordy).count(MARK)
 
+    def _between_texts(self, *parts: Json) -> str | None:
+        """What the template writes between two text parts that have `parts` between them."""
+        shown = self._show(_says("user", [_text("PART-1"), *parts, _text("PART-2")]))
+        between, found, _ = shown.rpartition("PART-1")[2].partition("PART-2")
+        return between if found else None
+
+    def _separator(self) -> str:
+        between = self._between_texts()
+        return "\n" if between is None or between.strip() else between
+
     def _image_note(self) -> str:
         """The template's own words for an image that its model cannot see, or else ours."""
-        shown = self._show(_says("user", [_text("ONE"), {"type": "image"}, _text("TWO")]))
-        note = re.search(r"ONE([^{}]*\w[^{}]*)TWO", shown)
-        return note[1] if note and MARK not in note[1] else IMAGE_NOTE
+        note = self._between_texts({"type": "image"}) or ""
+        in_words = re.search(r"\w", note) and "{" not in note and MARK not in note
+        return note if in_words else IMAGE_NOTE
 
     def _efforts(self) -> tuple[str, ...]:
         """A level counts if the template names it, or treats it otherwise than a word it cannot know."""

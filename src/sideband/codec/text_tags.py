@@ -1,11 +1,12 @@
 """Formats in which only the wrapper is a token, and the tags of calls and arguments are ordinary text.
 
 A value may spell those tags too. So its closer counts only where the rest of a call follows, and not where
-it pairs with an opener inside the value. An opener that pairs with nothing may be an argument that the
-value has swallowed, which makes the call unreadable.
+it pairs with an opener inside the value. An opener that stands where an argument could must pair with a
+closer: else it may be an argument that the value has swallowed, which makes the call unreadable. Any other
+opener may be a mere mention, and then pairs only with a closer that the call's next tag does not follow.
 """
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from sideband.codec.arguments import ArgumentWriter
 from sideband.codec.parser import Parser
@@ -25,6 +26,14 @@ from sideband.codec.scanner import (
 
 OPEN, CLOSE = FORMAT_MARKS[:2]
 END_VALUE = "</parameter>"
+
+
+class Name(NamedTuple):
+    text: str
+    closed: bool  # its tag ends right after it
+
+
+_NO_NAME = Name("", False)
 
 
 class TextTagParser(Parser):
@@ -50,10 +59,19 @@ class TextTagParser(Parser):
             self.missing_wrapper(names)
 
     def _name(self) -> Steps[str]:
-        name, found = yield from read(self.name_end, "\n")
-        if found != self.name_end:
+        return (yield from self._end_tag((yield from self._name_ahead())))
+
+    def _name_ahead(self) -> Steps[Name]:
+        """Read a tag's name, and leave what ends it."""
+        text, found = yield from read(self.name_end, "\n", "/>", END_VALUE)
+        self.scanner.back(found)
+        return Name(text, found == self.name_end)
+
+    def _end_tag(self, name: Name) -> Steps[str]:
+        if not name.closed:
             raise Unreadable("a tag is not closed")
-        return name
+        yield accept(self.name_end)
+        return name.text
 
     def _call(self, writer: ArgumentWriter) -> Steps[str]:
         """Returns what follows the call."""
@@ -61,33 +79,41 @@ class TextTagParser(Parser):
         end = self.scanner.offset
         if found == self.end_call_tag:
             found = yield from expect(self.call_tag, *self.wrapper_ends)
+        key = (yield from self._name_ahead()) if found == self.value_tag else _NO_NAME
         while found == self.value_tag:
-            value = writer.value((yield from self._name()))
+            value = writer.value((yield from self._end_tag(key)))
             yield accept(self.value_padding)
-            found, end = yield from self._value(writer, value.add)
+            found, key, end = yield from self._value(writer, value.add)
             value.close()
         self.end_call(end)
         return found
 
-    def _value(self, writer: ArgumentWriter, add: Sink) -> Steps[tuple[str, int]]:
-        """Returns what follows the value, and the offset of the call's end if it is the last."""
+    def _value(self, writer: ArgumentWriter, add: Sink) -> Steps[tuple[str, Name, int]]:
+        """Returns what follows the value, its key if that is a value, and where the call would end."""
         closers = (END_VALUE, self.value_padding + END_VALUE)
         openers = (self.value_tag, "\n" + self.value_tag, ">" + self.value_tag)
-        quoted = 0  # openers in the value that no closer has paired with yet
+        must_pair: list[bool] = []  # for each opener still unpaired: whether it, or one before it, must be
         while (found := (yield stream(add, *closers, *openers))) not in MARKS:
             if found in openers:
-                key, after = yield from read(self.name_end, "\n", "<")
-                self.scanner.back(after)
-                add(found + key)
-                quoted += found != self.value_tag or (writer.schema.declares(key) and key not in writer.keys)
+                key = yield from self._name_ahead()
+                add(found + key.text)
+                if key.closed:
+                    like_an_argument = found != self.value_tag or writer.awaits(key.text)
+                    must_pair.append(like_an_argument or any(must_pair[-1:]))
                 continue
             passed, following, end = yield from self._after_closer(closers)
-            if following and not quoted:
-                return following, end
+            key = (yield from self._name_ahead()) if following == self.value_tag else _NO_NAME
+            # The model starts a line with each of its own tags, and a file that it quotes indents them.
+            expected = writer.awaits(key.text) if key.closed else following == self.call_tag
+            own_tag = following in MARKS or (expected and passed.endswith("\n"))
+            paired = bool(must_pair) and (must_pair.pop() or not own_tag)
+            if following and not paired:
+                return following, key, end
             if following in MARKS:
                 break
-            add(found + passed + following)
-            quoted = max(quoted - 1, 0) + (following == self.value_tag)
+            add(found + passed + following + key.text)
+            if key.closed:
+                must_pair.append(True)
         raise Unreadable("a value has no sure end")
 
     def _after_closer(self, closers: tuple[str, ...]) -> Steps[tuple[str, str, int]]:

@@ -28,6 +28,11 @@ _BYTE_OF = {byte: byte for byte in _PRINTABLE} | {
 _CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
+# A run of one kind of character is one word to a tokenizer, which spends some 200 bytes on each byte of it
+# and may overflow its regex's stack. No real text fills a window with one, so the cut changes no real prompt.
+_WINDOW = 400_000
+_ONE_KIND = re.compile(r"[\W_]++|\d++|[^\s\d!-/:-@\[-`{-~]++")
+
 
 class Vocabulary(dict[int, bytes]):
     """Maps an id to its bytes, filled on first use. An added token maps to its spelling.
@@ -63,7 +68,14 @@ class Vocabulary(dict[int, bytes]):
 
     def encode(self, text: str) -> list[int]:
         """Ordinary ids only, whatever the text spells."""
-        return self._tokenizer.encode_ordinary(text).ids
+        ids: list[int] = []
+        start = 0
+        for end in range(_WINDOW, len(text), _WINDOW):
+            if _ONE_KIND.fullmatch(text, end - _WINDOW, end):
+                ids += self._tokenizer.encode_ordinary(text[start:end]).ids
+                start = end
+        rest = self._tokenizer.encode_ordinary(text[start:]).ids
+        return ids + rest if ids else rest
 
     def encode_trusted(self, text: str) -> list[int]:
         """As the vendor encodes a whole prompt: a control token's spelling becomes that token."""

@@ -1,14 +1,11 @@
 """DeepSeek V4's and V4.1's prompt, as the vendor's `deepseek-recipe` library writes it."""
 
-import re
 from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any
-
-import msgspec
+from itertools import groupby
 
 from sideband import jsontext
 from sideband.codec.formats import deepseek_texts as texts
+from sideband.codec.formats.deepseek_json import declaration, dumps
 from sideband.codec.history import leading_tools, result_parts
 from sideband.codec.parser import Phase
 from sideband.codec.renderer import (
@@ -18,22 +15,12 @@ from sideband.codec.renderer import (
     Rendering,
     Rules,
     Script,
+    chosen_effort,
     merge_text,
-    nearest_effort,
     splitter,
 )
 from sideband.codec.vocabulary import Vocabulary
-from sideband.conversation import EFFORTS, Call, Conversation, Message, Part, Tool
-from sideband.errors import BadRequest
-
-_UNUSUAL_NUMBER = re.compile(r"\de-0|\d{19}")
-_STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]+|\\.)*+"|(-?\d[\d.e+-]*)')
-# The order in which the vendor writes the keywords of a strict tool's schema.
-_STRICT_ORDER = (
-    *("type", "anyOf", "$ref", "properties", "additionalProperties", "required", "items", "description"),
-    *("const", "default", "pattern", "format", "enum", "minimum", "maximum", "exclusiveMinimum"),
-    *("exclusiveMaximum", "multipleOf"),
-)
+from sideband.conversation import AnswerFormat, Call, Conversation, Message, Part, Tool
 
 
 class DeepseekRenderer(Renderer):
@@ -90,52 +77,49 @@ class DeepseekRenderer(Renderer):
 
     def _head(self, conversation: Conversation, rules: Rules, group: Group) -> tuple[list[Piece], Group]:
         """All that precedes the first turn, and the messages that it leaves."""
-        systems = list(takewhile(lambda message: message.role == "system" and not message.tools, group))
-        if self._v41:
-            systems = systems[
-                : next((n for n, message in enumerate(systems, 1) if message.text), len(systems))
-            ]
-        body: list[Piece] = [self._joined([message for message in systems if message.text])]
+        systems: list[Part] = []
+        taken = 0
+        for message in group:
+            if message.role != "system" or message.tools or (self._v41 and systems):
+                break
+            systems += message.parts
+            taken += 1
+        body = self._parts(systems)
         tools = leading_tools(conversation, rules) if conversation.choice != "none" else ()
         if conversation.required_tool:
             tools = (conversation.tools_by_name[conversation.required_tool],)
         if tools:
-            body += "\n\n", *self._tools_text, _schemas(tools), texts.AFTER_SCHEMAS
-        if answer := conversation.answer_format:
-            schema = answer.schema if answer.schema is not None or not self._v41 else {"type": "json_object"}
-            body += "\n\n", texts.JSON_OBJECT if schema is None else texts.JSON_SCHEMA + _dumps(schema)
-        thinking = conversation.thinking is not False
-        opener = [self._system] if self._v41 and (thinking or body != [""]) else []
-        return [self._bos, *opener, self._effort(conversation) if thinking else "", *body], group[
-            len(systems) :
-        ]
+            body += "\n\n", *self._tools_text, self._schemas(tools), texts.AFTER_SCHEMAS
+        if conversation.answer_format:
+            body += "\n\n", self._format_text(conversation.answer_format)
+        if conversation.thinking is not False:
+            body.insert(0, self._effort(conversation))
+        opener = [self._system] if self._v41 and body else []
+        return [self._bos, *opener, *body], group[taken:]
+
+    def _format_text(self, answer: AnswerFormat) -> str:
+        if answer.schema is None and not self._v41:
+            return texts.JSON_OBJECT
+        schema = {"type": "json_object"} if answer.schema is None else answer.schema
+        return texts.JSON_SCHEMA + dumps(schema, self._v41)
 
     def _effort(self, conversation: Conversation) -> str:
-        effort = conversation.template_args.get("reasoning_effort") or conversation.effort or "high"
-        if self._v41 and type(effort) is int and 1 <= effort <= 100:
-            return texts.V41_EFFORT.format(effort)
-        if effort not in EFFORTS:
-            param = "chat_template_kwargs.reasoning_effort"
-            raise BadRequest(f"Effort must be one of {', '.join(EFFORTS)}.", param)
-        return self._efforts[nearest_effort(effort, self._efforts)]
+        number = conversation.template_args.get("reasoning_effort")
+        if self._v41 and type(number) is int and 1 <= number <= 100:
+            return texts.V41_EFFORT.format(number)
+        return self._efforts[chosen_effort(conversation, "reasoning_effort", self._efforts, default="high")]
 
     def _group(self, group: Group, keep_reasoning: bool) -> list[Piece]:
         pieces: list[Piece] = []
         in_user_turn = False
         loaded: list[Tool] = []  # declared once the user turn that loaded them is over
-        for message in group:
-            if message.role == "system" and not message.text and not message.tools:
-                continue
-            # V4 has no place for a late system message, so it is one more item of a user turn.
-            if message.role in ("user", "tool") or (message.role == "system" and not self._v41):
+        group = [message for message in group if message.role != "system" or message.text or message.tools]
+        for message in group if self._v41 else _merge_users(group):
+            if message.role in ("user", "tool"):
                 item = self._parts(result_parts(message))
                 if message.role == "tool":
                     item = ["<tool_result>", *item, "</tool_result>"]
-                if not in_user_turn:
-                    pieces.append(self._user)
-                elif self._v41 or pieces[-1] != self._user:
-                    pieces.append("\n\n")
-                pieces += [piece for piece in item if piece != ""]
+                pieces += "\n\n" if in_user_turn else self._user, *item
                 loaded += message.tools
                 in_user_turn = True
                 continue
@@ -143,11 +127,11 @@ class DeepseekRenderer(Renderer):
             if message.role == "assistant":
                 pieces += self._turn(message, keep_reasoning)
             elif message.role == "system":
-                pieces += self._system, *self._parts(message.parts), _update([*loaded, *message.tools])
+                pieces += self._system, *self._parts(message.parts), self._update([*loaded, *message.tools])
                 loaded = []
             else:
                 pieces += self._reminder, *self._parts(message.parts)
-        return [*pieces, self._system, _update(loaded)] if loaded else pieces
+        return [*pieces, self._system, self._update(loaded)] if loaded else pieces
 
     def _turn(self, message: Message, keep_reasoning: bool) -> list[Piece]:
         reasoning = (self._think, message.reasoning) if keep_reasoning else ()
@@ -163,60 +147,31 @@ class DeepseekRenderer(Renderer):
         arguments = jsontext.loads_object(call.arguments)
         pieces: list[Piece] = ["<", self._dsml, f'{self._invoke_tag} name="{call.name}">\n']
         for key, value in ({"arguments": call.arguments} if arguments is None else arguments).items():
-            string, text = ("true", value) if isinstance(value, str) else ("false", _dumps(value))
+            string, text = ("true", value) if isinstance(value, str) else ("false", dumps(value, self._v41))
             pieces += "<", self._dsml, f'{self._parameter_tag} name="{key}" string="{string}">', text
             pieces += "</", self._dsml, self._parameter_tag, ">\n"
         blank_line = "\n" if self._v41 and arguments == {} else ""
         return [*pieces, blank_line + "</", self._dsml, self._invoke_tag, ">\n"]
 
     def _parts(self, parts: Sequence[Part]) -> list[Piece]:
-        return [
-            piece for part in parts for piece in ("\n\n", part if isinstance(part, str) else self._image)
-        ][1:]
+        pieces: list[Piece] = []
+        for part in parts:
+            pieces += "\n\n", part if isinstance(part, str) else self._image
+        return pieces[1:]
 
-    @staticmethod
-    def _joined(messages: Sequence[Message]) -> str:
-        return "\n\n".join([part for message in messages for part in message.parts if isinstance(part, str)])
+    def _schemas(self, tools: Sequence[Tool]) -> str:
+        return "\n".join([dumps(declaration(tool), self._v41) for tool in tools])
 
-
-def _update(tools: Sequence[Tool]) -> str:
-    return texts.UPDATED_SCHEMAS + _schemas(tools) if tools else ""
-
-
-def _schemas(tools: Sequence[Tool]) -> str:
-    lines = []
-    for tool in tools:
-        description = tool.spec["function"].get("description") or ""
-        parameters = _strict(tool.parameters) if tool.strict else tool.parameters
-        lines.append(_dumps({"name": tool.name, "description": description, "parameters": parameters}))
-    return "\n".join(lines)
+    def _update(self, tools: Sequence[Tool]) -> str:
+        return texts.UPDATED_SCHEMAS + self._schemas(tools) if tools else ""
 
 
-def _strict(schema: Any) -> Any:
-    """The vendor also drops the keywords that it does not know, `$defs` among them. We drop only `title`."""
-    if not isinstance(schema, dict):
-        return schema
-    schema = {key: value for key, value in schema.items() if key != "title"}
-    if isinstance(properties := schema.get("properties"), dict):
-        schema["properties"] = {name: _strict(member) for name, member in properties.items()}
-        schema |= {"additionalProperties": False, "required": list(properties)}
-    if "items" in schema:
-        schema["items"] = _strict(schema["items"])
-    if isinstance(schema.get("anyOf"), list):
-        schema["anyOf"] = [_strict(option) for option in schema["anyOf"]]
-    return {key: schema[key] for key in _STRICT_ORDER if key in schema} | schema
-
-
-def _dumps(value: Any) -> str:
-    text = jsontext.dumps(value)
-    return _STRING_OR_NUMBER.sub(_as_rust_prints, text) if _UNUSUAL_NUMBER.search(text) else text
-
-
-def _as_rust_prints(match: re.Match[str]) -> str:
-    """Small exponents are not padded, and an integer past 64 bits is a float."""
-    if not (number := match[1]):
-        return match[0]
-    if "e-" in number:
-        return msgspec.json.encode(float(number)).decode()
-    huge = number.lstrip("-").isdigit() and len(number) < 300 and not -(2**63) <= int(number) < 2**64
-    return repr(float(number)) if huge else number
+def _merge_users(group: Group) -> Group:
+    """V4 makes one message of neighbouring ones from the user. A late system message has no other place."""
+    merged: list[Message] = []
+    for from_user, run in groupby(group, lambda message: message.role in ("user", "system")):
+        if from_user:
+            merged.append(Message("user", tuple([part for message in run for part in message.parts])))
+        else:
+            merged += run
+    return merged

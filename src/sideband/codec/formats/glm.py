@@ -7,14 +7,12 @@ from sideband.codec.arguments import ArgumentWriter
 from sideband.codec.parser import Parser
 from sideband.codec.scanner import FORMAT_MARKS, Steps, Unreadable, expect, read, skip, stream
 
+_TAGS = ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 OPEN, CLOSE, KEY, END_KEY, VALUE, END_VALUE = FORMAT_MARKS[:6]
 
 
 class GlmParser(Parser):
-    markers = (
-        *("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-        *Parser.think,
-    )
+    markers = (*_TAGS, *Parser.think)
     call_openers = markers[:1]
     words = r"/nothink|\[MASK\]"  # the vendor's tokenizer finds them in ordinary paths and code
     padding = ""

@@ -3,15 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import msgspec
 
 from sideband import jsontext
 from sideband.codec.history import result_parts
-from sideband.codec.renderer import Group, Piece, Renderer, Rendering, Rules, Script, nearest_effort
+from sideband.codec.renderer import Group, Piece, Renderer, Rendering, Rules, Script, chosen_effort
 from sideband.codec.vocabulary import Vocabulary
-from sideband.conversation import EFFORTS, Call, Conversation, Message, Part, Tool
+from sideband.conversation import Call, Conversation, Message, Part, Tool
 from sideband.errors import BadRequest
 
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -60,7 +59,8 @@ class KimiK3Renderer(Renderer):
         if script.first == 0:
             head = self._declare(_TOOLS, conversation.tools or ())
             if thinking:
-                head += self._system("thinking-effort", _EFFORT.format(_effort(conversation)))
+                effort = chosen_effort(conversation, "thinking_effort", ("low", "high", "max"), default="max")
+                head += self._system("thinking-effort", _EFFORT.format(effort))
             blocks[0][:0] = head
         prefill = script.prefill or Message("assistant")
         header = self._open("message", role="assistant", **_named(prefill))
@@ -97,9 +97,8 @@ class KimiK3Renderer(Renderer):
                 continue
             pieces += self._declare(_LATE_TOOLS, loaded)
             loaded = []
-            body = (
-                self._turn(message, thinking) if message.role == "assistant" else self._parts(message.parts)
-            )
+            is_turn = message.role == "assistant"
+            body = self._turn(message, thinking) if is_turn else self._parts(message.parts)
             if body or not message.tools:
                 pieces += self._message(body, role=message.role, **_named(message))
             pieces += self._declare(_LATE_TOOLS, message.tools)
@@ -164,15 +163,6 @@ def _named(message: Message) -> dict[str, str]:
 def _verbatim(call: Call) -> dict[str, str]:
     members = _members(jsontext.mend_surrogates(call.arguments.encode()))
     return {key: bytes(raw).decode() for key, raw in members.items()}
-
-
-def _effort(conversation: Conversation) -> str:
-    effort: Any = conversation.template_args.get("thinking_effort") or conversation.effort or "max"
-    if effort not in EFFORTS:
-        raise BadRequest(
-            f"Effort must be one of {', '.join(EFFORTS)}.", "chat_template_kwargs.thinking_effort"
-        )
-    return nearest_effort(effort, ("low", "high", "max"))
 
 
 def _result_names(group: Group) -> list[tuple[int, str]]:

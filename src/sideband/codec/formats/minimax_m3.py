@@ -78,7 +78,7 @@ class MinimaxM3Parser(BlockParser):
 
     def arguments(self, writer: ArgumentWriter) -> Steps[Tag]:
         key = yield from self._header_after((yield from expect(NS)))
-        while not key.startswith("/"):
+        while not key.startswith("/") or writer.schema.declares(key):
             schema = writer.schema.member(key)
             if schema.types - {"null"} == STRING:  # a null member is never written
                 value = writer.value(key, STRING)
@@ -98,7 +98,8 @@ class MinimaxM3Parser(BlockParser):
         has_text = bool(text.strip(SPACE))
         children = []
         while (inner := (yield from self._header_after(found))) != "/" + key:
-            if inner.startswith("/") or has_text or depth > MAX_DEPTH // 2:
+            # A key may start with a slash, as a path does. A wrong closer, taken for one, is never closed.
+            if has_text or inner == "/invoke" or depth > MAX_DEPTH // 2:
                 raise Unreadable("a value is not closed")
             children.append((yield from self._element(inner, depth + 1)))
             found = yield from expect(NS)
@@ -148,15 +149,11 @@ def _json(element: Element, schema: Schema, in_list: bool = False) -> str:
         return typed(element.text, types)
     if in_list and "null" in types:
         return "null"
-    return (
-        "[]"
-        if "array" in types
-        else "{}"
-        if "object" in types
-        else "null"
-        if in_list or "null" in types
-        else '""'
-    )
+    if "array" in types:
+        return "[]"
+    if "object" in types:
+        return "{}"
+    return "null" if in_list or "null" in types else '""'
 
 
 def _is_list(element: Element, schema: Schema) -> bool:
@@ -165,6 +162,5 @@ def _is_list(element: Element, schema: Schema) -> bool:
 
 
 def _list(entries: list[Element], schema: Schema) -> str:
-    return (
-        "[" + ", ".join([_json(entry, schema.item(n), in_list=True) for n, entry in enumerate(entries)]) + "]"
-    )
+    values = [_json(entry, schema.item(index), in_list=True) for index, entry in enumerate(entries)]
+    return "[" + ", ".join(values) + "]"
