@@ -45,8 +45,8 @@ def begin(api, messages=(USER,), handle=HANDLE, **fields):
 
 
 def call(name, arguments, index=0, handle=HANDLE):
-    pieces = [Arguments(arguments[:-1]), Arguments("}")] if arguments else []
-    return [CallStart(name, stamp("call", handle, index)), *pieces, CallEnd()]
+    start = CallStart(name, stamp("call", handle, index))
+    return [start, Arguments(arguments[:-1]), Arguments("}"), CallEnd()]
 
 
 def reply(events, ending="stop", handle=HANDLE, **fields):

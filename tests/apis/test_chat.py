@@ -153,12 +153,12 @@ def test_an_unsupported_field_that_asks_for_nothing_is_accepted():
 
 
 def test_calls_count_from_zero_and_start_with_their_id_type_and_name():
-    found = payloads(
-        stream(begin("chat"), [Text("So"), *call("a", "", 4), *call("b", '{"x": 1}', 5)], "calls")
-    )
+    events = [Text("So"), *call("a", "{}", 4), *call("b", '{"x": 1}', 5)]
+    found = payloads(stream(begin("chat"), events, "calls"))
     deltas = [c for chunk in found for c in chunk["choices"][0]["delta"].get("tool_calls", ())]
     assert [(d["index"], "id" in d, d.get("type"), d["function"]) for d in deltas] == [
-        (0, True, "function", {"name": "a", "arguments": "{}"}),
+        (0, True, "function", {"name": "a", "arguments": "{"}),
+        (0, False, None, {"arguments": "}"}),
         (1, True, "function", {"name": "b", "arguments": '{"x": 1'}),
         (1, False, None, {"arguments": "}"}),
     ]

@@ -143,7 +143,7 @@ def test_reasoning_is_sent_even_if_it_is_not_to_be_displayed():
 
 
 def test_every_change_of_kind_closes_a_block_and_starts_the_next():
-    events = [Reasoning("a"), Text("b"), Reasoning("c"), *call("ls", ""), Text("d")]
+    events = [Reasoning("a"), Text("b"), Reasoning("c"), *call("ls", "{}"), Text("d")]
     found = payloads(stream(begin("messages"), events, "calls"))
     steps = [(e["index"], e["delta"]["type"] if "delta" in e else e["type"]) for e in found if "index" in e]
     thought = ["thinking_delta", "signature_delta"]

@@ -203,7 +203,7 @@ def test_what_is_stored_is_what_is_sent():
 
 def test_a_chain_reads_as_the_full_history_and_each_link_holds_only_its_own():
     first = finish(begin("responses", "Question", instructions="Old."), TURN)
-    result = {"type": "function_call_output", "call_id": call("ls", "")[0].id, "output": "ok"}
+    result = {"type": "function_call_output", "call_id": call("ls", "{}")[0].id, "output": "ok"}
     link = begin("responses", [result], OTHER, chain=[first.body], previous_response_id=first.id)
     second = finish(link, [Text("Done")], OTHER)
     assert link.previous_id == second.parent == first.id

@@ -47,7 +47,7 @@ def generated(seed):
     chance, events = random.Random(seed), []
     for index in range(chance.randrange(1, 9)):
         words = chance.choice([" a", "\n\n", "𠮷", '"\\', "%b", "data: x"])
-        arguments = chance.choice(["", "{}", json.dumps({"k": words}, ensure_ascii=False)])
+        arguments = chance.choice(["{}", json.dumps({"k": words}, ensure_ascii=False)])
         events += chance.choice([[Text(words)], [Reasoning(words)], call("ls", arguments, index)])
     return events
 
@@ -62,7 +62,7 @@ def validate(api, data):
 @pytest.mark.parametrize("events", [TURN, *map(generated, range(12))])
 def test_a_reply_is_valid_and_reads_back_as_the_same_turn_whole_and_streamed(api, events):
     blocks = fold(events)
-    calls = tuple(Call(b.id, b.name, b.arguments or "{}") for b in blocks if isinstance(b, Call))
+    calls = tuple(Call(b.id, b.name, b.arguments) for b in blocks if isinstance(b, Call))
     ending = "calls" if calls else "stop"
     data, answer = stream(begin(api), events, ending), whole(begin(api), events, ending)
     validate(api, data)

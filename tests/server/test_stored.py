@@ -3,6 +3,7 @@
 import itertools
 import sqlite3
 
+import openai
 import pytest
 
 from tests.agents import AGENTS
@@ -40,6 +41,29 @@ async def test_a_response_is_read_continued_listed_referenced_and_deleted(stream
             assert (await rig.request(method, f"/v1/responses/{first['id']}")).status == 404
         await create(rig, "three", previous_response_id=second["id"])
         assert "Answer to one" in spell(rig.family, rig.engine.requests[-1].prompt)
+
+
+async def test_a_continuation_has_its_own_instructions_and_tools():
+    async with running() as rig:
+        first = await create(
+            rig, "one", instructions="Old rules.", tools=[{"type": "function", "name": "old_f"}]
+        )
+        fields = {"instructions": "New rules.", "tools": [{"type": "function", "name": "new_f"}]}
+        await create(rig, "two", previous_response_id=first["id"], **fields)
+    text = spell(rig.family, rig.engine.requests[-1].prompt)
+    assert all(part in text for part in ("New rules.", "new_f", "Answer to one"))
+    assert not any(part in text for part in ("Old rules.", "old_f"))
+
+
+async def test_the_sdk_pages_through_a_chain_whose_first_response_is_deleted():
+    async with running() as rig, openai.AsyncOpenAI(base_url=rig.url + "/v1", api_key="none") as client:
+        ids = [None]
+        for text in "one", "two", "three":
+            ids.append((await create(rig, text, previous_response_id=ids[-1]))["id"])
+        await client.responses.delete(ids[1])
+        items = [item async for item in client.responses.input_items.list(ids[-1], limit=2, order="asc")]
+    texts = [item.content[0].text for item in items if item.type == "message"]
+    assert texts == ["one", "Answer to one", "two", "Answer to two", "three"]
 
 
 async def test_a_response_is_visible_only_to_its_key_and_only_if_stored():

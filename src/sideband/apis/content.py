@@ -3,10 +3,10 @@
 import base64
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from sideband.apis.wire import check_nesting, invalid
+from sideband.apis.wire import check_nesting, invalid, readings
 from sideband.conversation import Call, Image, Message, Part
 from sideband.jsontext import dumps
 
@@ -51,25 +51,45 @@ def past_call(id: str, name: str, arguments: str | dict[str, Any] | None, path: 
     return Call(id, name, arguments or "")
 
 
-def assistant_turns(pieces: Sequence[Message]) -> tuple[Message, ...]:
-    """Fold neighbouring pieces into one turn for each reply. Clients keep a failed try before the next."""
-    turns, start, handle = [], 0, None
-    for index, piece in enumerate(pieces):
-        if handle and piece.handle and piece.handle != handle:
-            turns.append(_turn(pieces[start:index], handle))
-            start = index
-        handle = piece.handle or handle
-    return (*turns, _turn(pieces[start:], handle))
+def in_turns(messages: Iterable[Message]) -> list[Message]:
+    """Fold the pieces of each reply into one assistant turn, which its results then follow."""
+    folded: list[Message] = []
+    split: dict[int, list[Message]] = {}  # the pieces of each turn that has several, by its place
+    place, handle = None, None  # of the turn that may still go on
+    for message in messages:
+        if message.role != "assistant":
+            place = place if message.role == "tool" else None
+            folded.append(message)
+        elif place is not None and _same_reply(handle, message.handle, adjacent=place == len(folded) - 1):
+            split.setdefault(place, [folded[place]]).append(message)
+            handle = handle or message.handle
+        else:
+            place, handle = len(folded), message.handle
+            folded.append(message)
+    for place, pieces in split.items():
+        folded[place] = _turn(pieces)
+    return folded
 
 
-def _turn(pieces: Sequence[Message], handle: str | None) -> Message:
-    parts = [part for piece in pieces for part in piece.parts]
-    texts = [part for part in parts if isinstance(part, str)]
-    if handle and len(texts) == len(parts) > 1:  # we cut this text into blocks; the model wrote it as one
-        parts = ["".join(texts)]
-    reasoning = "".join([piece.reasoning for piece in pieces])
-    calls = tuple([call for piece in pieces for call in piece.calls])
-    return Message("assistant", tuple(parts), reasoning=reasoning, calls=calls, handle=handle)
+def _same_reply(earlier: str | None, later: str | None, adjacent: bool) -> bool:
+    """Clients keep a failed try before the next, and some put each result directly after its call."""
+    return earlier == later if earlier and later else adjacent
+
+
+def _turn(pieces: list[Message]) -> Message:
+    key = _turn, *[piece.digest for piece in pieces]
+    turn: Message | None = readings.get(key)
+    if turn is None:
+        handle = next((piece.handle for piece in pieces if piece.handle), None)
+        parts = [part for piece in pieces for part in piece.parts]
+        texts = [part for part in parts if isinstance(part, str)]
+        if handle and len(texts) == len(parts) > 1:  # we cut it into blocks; the model wrote it as one
+            parts = ["".join(texts)]
+        reasoning = "".join([piece.reasoning for piece in pieces])
+        calls = tuple([call for piece in pieces for call in piece.calls])
+        turn = Message("assistant", tuple(parts), reasoning=reasoning, calls=calls, handle=handle)
+        readings.put(key, turn, turn.size)
+    return turn
 
 
 def _inline(url: str | None, path: str) -> tuple[str, str]:

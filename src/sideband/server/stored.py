@@ -1,7 +1,7 @@
 """The routes of the Responses API, which is the one that keeps state."""
 
-import msgspec
 from aiohttp import web
+from msgspec.json import encode
 
 from sideband.apis.responses import ResponsesExchange, input_items, response_of
 from sideband.errors import BadRequest, NotFound, UpgradeRefused
@@ -25,9 +25,8 @@ class ResponsesRoutes:
 
     async def count(self, visit: Visit) -> web.Response:
         _, prepared = await self._prepare(visit)
-        return json_response(
-            b'{"object":"response.input_tokens","input_tokens":%d}' % len(prepared.prompt), visit
-        )
+        count = {"object": "response.input_tokens", "input_tokens": len(prepared.prompt)}
+        return json_response(encode(count), visit)
 
     async def get(self, visit: Visit) -> web.Response:
         if visit.request.query.get("stream") == "true":
@@ -47,9 +46,7 @@ class ResponsesRoutes:
         id = visit.request.match_info["id"]
         if not await self._store.delete(visit.owner, id):
             raise _no_response()
-        return json_response(
-            msgspec.json.encode({"id": id, "object": "response.deleted", "deleted": True}), visit
-        )
+        return json_response(encode({"id": id, "object": "response.deleted", "deleted": True}), visit)
 
     async def refuse_websocket(self, visit: Visit) -> web.Response:
         """Codex falls back to HTTP at once on 426, and only after seven tries on anything else."""
@@ -66,10 +63,11 @@ class ResponsesRoutes:
                 raise NotFound("An item_reference names an item of no stored response.", "input")
             holders.append(holder)
         exchange.resolve(chain, holders)
-        return exchange, await self._gateway.prepare(exchange.request, visit.owner, chained=bool(chain))
+        prepared = await self._gateway.prepare(exchange.request, visit.owner, chained=bool(chain))
+        # Results that continue a live turn bring back its tools, which the request may not hold.
+        exchange.tools = prepared.prompt.conversation.tools_by_name
+        return exchange, prepared
 
 
 def _no_response(param: str | None = None) -> NotFound:
-    return NotFound(
-        "No stored response has this id. It was never stored, or has expired or been deleted.", param
-    )
+    return NotFound("No stored response has this id. It was never stored, or expired or was deleted.", param)

@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 from sideband.apis.content import image, parts_of, past_call, text_file, titled
 from sideband.apis.tools import Name, Toolset, check_count
 from sideband.apis.wire import NULL, SCHEMA_WEIGHT, convert, decode, invalid, read_once
-from sideband.conversation import Message, Part, Role, Tool
+from sideband.conversation import Call, Message, Part, Role, Tool
 from sideband.events import handle_in
 
 
@@ -115,14 +115,13 @@ def read_message(data: bytes, path: str) -> tuple[Message, bool]:
         return Message(wire.role, parts, wire.name, tools=tools or ()), False
     if wire.role != "assistant":
         return Message(wire.role, parts, wire.name), False
-    calls = tuple(
-        past_call(
-            c.id or "", c.function.name, c.function.arguments, f"{path}.tool_calls[{n}].function.arguments"
-        )
-        for n, c in enumerate(wire.tool_calls or ())
-    )
+    calls = tuple([_call(call, f"{path}.tool_calls[{n}]") for n, call in enumerate(wire.tool_calls or ())])
     handle = next(filter(None, (handle_in(call.id) for call in calls)), None)
     return Message("assistant", parts, wire.name, _reasoning(wire), calls, handle), bool(wire.prefix)
+
+
+def _call(wire: _Call, path: str) -> Call:
+    return past_call(wire.id or "", wire.function.name, wire.function.arguments, f"{path}.function.arguments")
 
 
 def _check_fields(wire: _Message, path: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from sideband.apis.content import assistant_turns, image, parts_of, past_call, text_file, titled
+from sideband.apis.content import image, in_turns, parts_of, past_call, text_file, titled
 from sideband.apis.wire import decode, invalid
 from sideband.conversation import Message, Part
 from sideband.events import handle_in
@@ -98,7 +98,7 @@ def read_message(data: bytes, path: str) -> tuple[Entry, ...]:
     listed: list[_Block] = [_Text(content)] if isinstance(content, str) else content
     blocks = [(block, f"{path}.content[{index}]") for index, block in enumerate(listed)]
     if wire.role == "assistant":
-        return tuple([(turn, ()) for turn in assistant_turns([_piece(*block) for block in blocks])])
+        return tuple([(turn, ()) for turn in in_turns([_piece(*block) for block in blocks])])
     results: list[Entry] = []
     parts: list[Part] = []
     for block, where in blocks:
@@ -148,9 +148,8 @@ def _parts(block: _Block, path: str) -> list[Part]:
             return [titled(title, origin, *[part.text for part in content])]
         case _Document():
             return _document(block, f"{path}.source")
-    raise invalid(
-        f"{path}.type", f"a {block.__struct_config__.tag} block cannot stand in a message of this role"
-    )
+    kind = block.__struct_config__.tag
+    raise invalid(f"{path}.type", f"a {kind} block cannot stand in a message of this role")
 
 
 def _document(document: _Document, path: str) -> list[Part]:

@@ -6,6 +6,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.json import Decoder
 from msgspec.structs import replace
 
+from sideband.apis.content import in_turns
 from sideband.apis.messages.history import read_message, read_system
 from sideband.apis.options import Effort, Limit, Options, StopStrings, Unsupported, json_object
 from sideband.apis.tools import Choice, Name, Toolset, check_count, function_tool
@@ -74,17 +75,16 @@ def read(data: bytes) -> tuple[Body, Request]:
     for entries in read_each(read_message, body.messages, "messages"):
         for message, names in entries:
             messages.append(_loading(message, names, by_name) if names else message)
+    messages = in_turns(messages)
     last = messages[-1]
     # A turn with a handle is one of ours that a retry left there. An empty one starts nothing.
     prefill = last.role == "assistant" and not last.calls and not last.handle
     if prefill and not last.parts and not last.reasoning and len(messages) > 1:
         messages, prefill = messages[:-1], False
     config = body.output_config or _OutputConfig()
-    choice = body.tool_choice
+    choice, answer_format = body.tool_choice, _format(body, config)
     return body, Request(
-        body.to_conversation(
-            messages, toolset, _choice(choice), config.effort, _format(body, config), prefill
-        ),
+        body.to_conversation(messages, toolset, _choice(choice), config.effort, answer_format, prefill),
         body.sampling(),
         max_tokens=body.max_tokens,
         thinking_budget=body.budget(),

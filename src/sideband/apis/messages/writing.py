@@ -59,7 +59,6 @@ class MessagesExchange(Exchange):
         self._kind: type | None = None  # of the deltas that the open block takes
         self._delta = b""  # how each of them starts
         self._called = False
-        self._has_arguments = False
         self._quiet_since: float | None = None  # the first heartbeat after the last event
 
     def whole(self, replies: Sequence[Reply]) -> bytes:
@@ -78,14 +77,11 @@ class MessagesExchange(Exchange):
                     chunks.append(self._start(type(event), type(event)("")))
                 chunks += self._delta, encode(event.text), _DELTA_END
             elif type(event) is Arguments:
-                self._has_arguments = True
                 chunks += self._delta, encode(event.text), _DELTA_END
             elif type(event) is CallStart:
-                self._called, self._has_arguments = True, False
+                self._called = True
                 chunks.append(self._start(Arguments, Call(event.id, event.name, "{}")))
             elif type(event) is CallEnd:
-                if not self._has_arguments:
-                    chunks += self._delta, b'"{}"', _DELTA_END
                 chunks.append(self._stop_block())
             self._quiet_since = None
         return b"".join(chunks)
@@ -141,7 +137,7 @@ class MessagesExchange(Exchange):
         if isinstance(block, Reasoning):
             signature = self.opening.handles[0] if signature is None else signature
             return {"type": "thinking", "thinking": block.text, "signature": signature}
-        call = {"id": block.id, "name": block.name, "input": Raw(block.arguments or "{}")}
+        call = {"id": block.id, "name": block.name, "input": Raw(block.arguments)}
         return {"type": "tool_use", **call, "caller": {"type": "direct"}}
 
     def _message(self, content: list[dict[str, Any]], stop: dict[str, Any], usage: Usage) -> dict[str, Any]:

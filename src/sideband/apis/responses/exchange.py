@@ -1,6 +1,7 @@
 """One Responses request, from its body to its stored response."""
 
 import time
+from collections import ChainMap
 from collections.abc import Sequence
 
 from msgspec import Raw
@@ -18,7 +19,7 @@ from sideband.store.store import StoredResponse
 
 
 class ResponsesExchange(Exchange):
-    """`request` exists only after `resolve`."""
+    """`request` and `tools` exist only after `resolve`."""
 
     name = "responses"
 
@@ -38,15 +39,13 @@ class ResponsesExchange(Exchange):
         if holders:
             held = {item.id: item for item in items_of(list(dict.fromkeys(holders)))}
             self._input = [item if item.messages else held[item.id] for item in self._input]
-        items = items_of(chain) + self._input
-        self.request = request_of(self._body, self._declared, items)
-        late = {name: route for item in items if item.routes for name, route in item.routes.items()}
-        self._routes = self._declared.routes | late if late else self._declared.routes
+        self.request = request_of(self._body, self._declared, items_of(chain) + self._input)
+        self.tools = self.request.conversation.tools_by_name
 
     def begin(self, opening: Opening) -> None:
         super().begin(opening)
         self._response["model"] = opening.model
-        self._items = OutputItems(opening.handles[0], self._routes)
+        self._items = OutputItems(opening.handles[0], ChainMap(self.tools, self._declared.by_name))
 
     def stored(self, reply: Reply) -> StoredResponse:
         response = self._finish(reply)

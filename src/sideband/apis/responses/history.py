@@ -1,16 +1,14 @@
 """One Responses item from its JSON, and the messages that a run of items makes."""
 
-from collections.abc import Iterable
-from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from sideband.apis.content import assistant_turns, image, parts_of, past_call, text_file, titled
-from sideband.apis.responses.tools import TOOL_SEARCH, Route, flat_name, read_tools
-from sideband.apis.wire import NULL, SCHEMA_WEIGHT, decode, invalid, read_once, readings
-from sideband.conversation import Message, Part
+from sideband.apis.content import image, parts_of, past_call, text_file, titled
+from sideband.apis.responses.tools import TOOL_SEARCH, flat_name, read_tools
+from sideband.apis.wire import NULL, SCHEMA_WEIGHT, decode, invalid, read_once
+from sideband.conversation import Message, Part, Tool
 from sideband.events import handle_in
 from sideband.jsontext import dumps
 
@@ -23,7 +21,6 @@ class Item(Struct, frozen=True):
     id: str | None
     # An assistant message here is a piece of a turn. Only a reference to a stored item has no message.
     messages: tuple[Message, ...] = ()
-    routes: dict[str, Route] | None = None  # of the tools that it declares
 
 
 class _Head(Struct):
@@ -106,35 +103,9 @@ def read_item(data: bytes, path: str) -> Item:
         if not head.id:
             raise invalid(f"{path}.id", "this field is required")
         return Item(data, head.id)
-    if kind in ("additional_tools", "tool_search_output"):
-        declared = read_once(read_tools, decode(_SEARCH, data, path).tools, f"{path}.tools", SCHEMA_WEIGHT)
-        tools = declared.toolset.tools or ()
-        if kind == "additional_tools":
-            return Item(data, head.id, (Message("system", tools=tools),), declared.routes)
-        return Item(
-            data, head.id, (Message("tool", call_id=head.call_id or "", tools=tools),), declared.routes
-        )
     if kind.endswith("_call") and kind.removesuffix("_call") in _HOSTED_CALLS:
         return Item(data, head.id, _hosted_call(decode(_ANY, data, path), head.id or "", path))
     return Item(data, head.id, (_message(kind, head, data, path),))
-
-
-def messages_of(items: Iterable[Item]) -> list[Message]:
-    messages: list[Message] = []
-    pieces = [message for item in items for message in item.messages]
-    for is_assistant, group in groupby(pieces, lambda message: message.role == "assistant"):
-        run = list(group)
-        messages += _turns(run) if is_assistant else run
-    return messages
-
-
-def _turns(pieces: list[Message]) -> tuple[Message, ...]:
-    key = _turns, *[piece.digest for piece in pieces]
-    turns: tuple[Message, ...] | None = readings.get(key)
-    if turns is None:
-        turns = assistant_turns(pieces)
-        readings.put(key, turns, sum([piece.size for piece in pieces]))
-    return turns
 
 
 def _message(kind: str, head: _Head, data: bytes, path: str) -> Message:
@@ -153,9 +124,8 @@ def _message(kind: str, head: _Head, data: bytes, path: str) -> Message:
         case "function_call" | "custom_tool_call":
             made = decode(_CALL, data, path)
             arguments = made.arguments if kind == "function_call" else {"input": made.input or ""}
-            call = past_call(
-                made.call_id, flat_name(made.namespace, made.name), arguments, f"{path}.arguments"
-            )
+            name = flat_name(made.namespace, made.name)
+            call = past_call(made.call_id, name, arguments, f"{path}.arguments")
             return Message("assistant", calls=(call,), handle=handle)
         case "tool_search_call":
             arguments = decode(_SEARCH, data, path).arguments
@@ -165,7 +135,16 @@ def _message(kind: str, head: _Head, data: bytes, path: str) -> Message:
             result = decode(_OUTPUT, data, path)
             parts = parts_of("tool", _parts(result.output, f"{path}.output"))
             return Message("tool", parts, call_id=result.call_id)
+        case "tool_search_output":
+            return Message("tool", call_id=head.call_id or "", tools=_tools(data, path))
+        case "additional_tools":
+            return Message("system", tools=_tools(data, path))
     raise invalid(f"{path}.type", f"{kind[:64]!r} items are not supported")
+
+
+def _tools(data: bytes, path: str) -> tuple[Tool, ...]:
+    declared = read_once(read_tools, decode(_SEARCH, data, path).tools, f"{path}.tools", SCHEMA_WEIGHT)
+    return declared.toolset.tools or ()
 
 
 def _hosted_call(fields: dict[str, Any], id: str, path: str) -> tuple[Message, Message]:
@@ -174,9 +153,8 @@ def _hosted_call(fields: dict[str, Any], id: str, path: str) -> tuple[Message, M
     fields.pop("id", None)
     parts: list[Part] = [dumps({key: fields.pop(key) for key in _OUTCOME if fields.get(key) is not None})]
     if name == "image_generation" and (picture := fields.pop("result", None)):
-        parts.append(
-            image(f"data:image/{fields.get('output_format') or 'png'};base64,{picture}", f"{path}.result")
-        )
+        format = fields.get("output_format") or "png"
+        parts.append(image(f"data:image/{format};base64,{picture}", f"{path}.result"))
     call = past_call(id, name, {key: value for key, value in fields.items() if value is not None}, path)
     return Message("assistant", calls=(call,)), Message("tool", tuple(parts), call_id=id)
 

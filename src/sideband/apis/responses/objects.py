@@ -2,12 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from sideband.apis.options import json_object
 from sideband.apis.responses.reading import Body, ReasoningOptions
-from sideband.apis.responses.tools import Declared, Route
-from sideband.conversation import Call
+from sideband.apis.responses.tools import Declared, route_of
+from sideband.conversation import Call, Tool
 from sideband.events import Block, Reasoning, Text, Usage, stamp
 from sideband.jsontext import loads_object
 
@@ -63,9 +64,9 @@ def usage_object(usage: Usage) -> Json:
 class OutputItems:
     """The items of one reply. Each id follows from the handle and the item's place."""
 
-    def __init__(self, handle: str, routes: dict[str, Route]) -> None:
+    def __init__(self, handle: str, tools: Mapping[str, Tool]) -> None:
         self._handle = handle
-        self._routes = routes
+        self._tools = tools
 
     def item(self, index: int, block: Block, status: str) -> Json:
         """An item in progress has no content yet."""
@@ -73,38 +74,28 @@ class OutputItems:
         if isinstance(block, Text):
             content = [text_part(block.text)] if started else []
             fields = {"status": status, "role": "assistant", "content": content}
-            return {"type": "message", "id": stamp("msg", self._handle, index), **fields}
+            return self._head("message", "msg", index) | fields
         if isinstance(block, Reasoning):
-            return {
-                "type": "reasoning",
-                "id": stamp("rs", self._handle, index),
+            return self._head("reasoning", "rs", index) | {
                 "summary": [summary_part(block.text)] if started else [],
                 "content": [{"type": "reasoning_text", "text": block.text}] if started else [],
                 "encrypted_content": self._handle,
             }
-        return self._call(index, block, started) | {"call_id": block.id, "status": status}
+        return self._call(index, block) | {"call_id": block.id, "status": status}
 
-    def _call(self, index: int, call: Call, started: bool) -> Json:
-        route = self._routes.get(call.name) or Route("function", call.name)
+    def _call(self, index: int, call: Call) -> Json:
+        route = route_of(call.name, self._tools.get(call.name))
         if route.kind == "tool_search":
             fields = {"execution": "client", "arguments": loads_object(call.arguments) or {}}
-            return {"type": "tool_search_call", "id": stamp("tsc", self._handle, index), **fields}
+            return self._head("tool_search_call", "tsc", index) | fields
         name = {"name": route.name, "namespace": route.namespace} if route.namespace else {"name": route.name}
         if route.kind == "custom":
             text = _custom_input(call.arguments)
-            return {
-                "type": "custom_tool_call",
-                "id": stamp("ctc", self._handle, index),
-                **name,
-                "input": text,
-            }
-        arguments = (call.arguments or "{}") if started else ""
-        return {
-            "type": "function_call",
-            "id": stamp("fc", self._handle, index),
-            **name,
-            "arguments": arguments,
-        }
+            return self._head("custom_tool_call", "ctc", index) | name | {"input": text}
+        return self._head("function_call", "fc", index) | name | {"arguments": call.arguments}
+
+    def _head(self, kind: str, prefix: str, index: int) -> Json:
+        return {"type": kind, "id": stamp(prefix, self._handle, index)}
 
 
 def text_part(text: str) -> Json:

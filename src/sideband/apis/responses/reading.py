@@ -1,13 +1,13 @@
 """A Responses body, and the `Request` that it makes together with the items that it continues."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder, encode
 
-from sideband.apis.content import parts_of
+from sideband.apis.content import in_turns, parts_of
 from sideband.apis.options import Effort, Limit, Options, Unsupported, json_object
-from sideband.apis.responses.history import Item, messages_of, read_item
+from sideband.apis.responses.history import Item, read_item
 from sideband.apis.responses.tools import TOOL_SEARCH, Declared, flat_name, read_tools
 from sideband.apis.tools import Choice, Name
 from sideband.apis.wire import NULL, SCHEMA_WEIGHT, decode, decode_body, invalid, read_each, read_once
@@ -83,20 +83,17 @@ def read(data: bytes) -> tuple[Body, Declared, list[Item]]:
         raise invalid("include", "logprobs are supported only on Chat Completions")
     if body.input in (None, []) and not body.previous_response_id:
         raise invalid("input", "this field is required")
-    raws: list[Any] = (
-        [encode({"role": "user", "content": body.input})] if isinstance(body.input, str) else body.input or []
-    )
-    return (
-        body,
-        read_once(read_tools, body.tools, "tools", SCHEMA_WEIGHT),
-        read_each(read_item, raws, "input"),
-    )
+    declared = read_once(read_tools, body.tools, "tools", SCHEMA_WEIGHT)
+    if isinstance(body.input, str):
+        message = encode({"role": "user", "content": body.input})
+        return body, declared, [read_once(read_item, message, "input")]
+    return body, declared, read_each(read_item, body.input or (), "input")
 
 
 def request_of(body: Body, declared: Declared, items: list[Item]) -> Request:
     instructions = read_once(_read_instructions, body.instructions, "instructions")
     conversation = body.to_conversation(
-        [*instructions, *messages_of(items)],
+        [*instructions, *in_turns([message for item in items for message in item.messages])],
         declared.toolset,
         _choice(body.tool_choice),
         body.reasoning.effort if body.reasoning else None,
@@ -139,6 +136,6 @@ def _callable_name(tool: _Named) -> str | None:
 def _answer_format(format: Format | None) -> AnswerFormat | None:
     if format is None or format.type == "text":
         return None
-    return AnswerFormat(
-        json_object(format.schema, "text.format.schema") if format.type == "json_schema" else None
-    )
+    if format.type == "json_object":
+        return AnswerFormat()
+    return AnswerFormat(json_object(format.schema, "text.format.schema"))

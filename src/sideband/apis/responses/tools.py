@@ -33,11 +33,17 @@ class Route(Struct, frozen=True):
     namespace: str | None = None
 
 
+class _RoutedTool(Tool, frozen=True, dict=True):
+    """One that is more than a function to the client. Its route goes wherever its conversation does."""
+
+    route: Route
+
+
 class Declared(Struct, frozen=True):
     """A list of tools."""
 
     toolset: Toolset
-    routes: dict[str, Route]
+    by_name: dict[str, Tool]  # the deferred ones too
     echo: Raw  # as a response repeats it
 
 
@@ -66,6 +72,10 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
+def route_of(name: str, tool: Tool | None) -> Route:
+    return tool.route if isinstance(tool, _RoutedTool) else Route("function", name)
+
+
 def read_tools(data: bytes, path: str) -> Declared:
     specs = decode(_TOOLS, data, path)
     if specs is None:
@@ -74,19 +84,21 @@ def read_tools(data: bytes, path: str) -> Declared:
     # No search of the vendor's will load a deferred tool, so with one they are all declared.
     hosted_search = any(wire.type == TOOL_SEARCH and wire.execution != "client" for wire in wires)
     tools, deferred = [], set()
-    routes: dict[str, Route] = {}
+    by_name: dict[str, Tool] = {}
     for wire, group, where in _members(wires, path):
         if (route := _route(wire, group, where)) is None:
             continue
         name = flat_name(route.namespace, route.name)
-        if routes.setdefault(name, route) != route:
+        if name in by_name and route_of(name, by_name[name]) != route:
             raise invalid(f"{where}.name", f"another tool also reaches the model as {name!r}")
-        tools.append(_function(name, wire))
+        tool = _function(name, wire)
+        by_name[name] = tool if route == route_of(name, tool) else _RoutedTool(tool.spec, route)
+        tools.append(by_name[name])
         if wire.defer_loading and not hosted_search:
             deferred.add(name)
     check_count(tools, path)
     echo = [_FUNCTION_FIELDS | spec if spec["type"] == "function" else spec for spec in specs]
-    return Declared(Toolset(tuple(tools), frozenset(deferred)), routes, Raw(encode(echo)))
+    return Declared(Toolset(tuple(tools), frozenset(deferred)), by_name, Raw(encode(echo)))
 
 
 def _members(wires: list[_Tool], path: str) -> Iterator[tuple[_Tool, str | None, str]]:
@@ -125,6 +137,5 @@ def _function(name: str, wire: _Tool) -> Tool:
     if wire.format and wire.format.definition:
         about += f" It must match this {wire.format.syntax or 'formal'} grammar:\n{wire.format.definition}"
     properties = {"input": {"type": "string", "description": about}}
-    return function_tool(
-        name, wire.description, {"type": "object", "properties": properties, "required": ["input"]}
-    )
+    schema = {"type": "object", "properties": properties, "required": ["input"]}
+    return function_tool(name, wire.description, schema)

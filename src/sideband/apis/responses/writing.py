@@ -16,6 +16,7 @@ _STREAMED: dict[str, tuple[str, Json]] = {
     "reasoning": ("response.reasoning_summary_text", {"summary_index": 0}),
     "function_call": ("response.function_call_arguments", {}),
 }
+_DELTA = b'event: %b.delta\ndata: %b,"sequence_number":%%d,"delta":%%b}\n\n'
 
 
 class EventWriter:
@@ -67,10 +68,7 @@ class EventWriter:
         if item["type"] in _STREAMED:
             name, fields = _STREAMED[item["type"]]
             start = encode({"type": f"{name}.delta", **self._place, **fields})[:-1]
-            self._delta = b'event: %b.delta\ndata: %b,"sequence_number":%%d,"delta":%%b}\n\n' % (
-                name.encode(),
-                start,
-            )
+            self._delta = _DELTA % (name.encode(), start)
         chunks += self.event("response.output_item.added", output_index=self._index, item=item)
         return chunks if isinstance(block, Call) else chunks + self._part("added", block)
 
@@ -83,16 +81,13 @@ class EventWriter:
 
     def _part(self, stage: str, block: Text | Reasoning) -> bytes:
         if isinstance(block, Text):
-            return self.event(
-                f"response.content_part.{stage}", **self._place, content_index=0, part=text_part(block.text)
-            )
-        part = summary_part(block.text)
-        return self.event(
-            f"response.reasoning_summary_part.{stage}", **self._place, summary_index=0, part=part
-        )
+            name, fields = "content_part", {"content_index": 0, "part": text_part(block.text)}
+        else:
+            name, fields = "reasoning_summary_part", {"summary_index": 0, "part": summary_part(block.text)}
+        return self.event(f"response.{name}.{stage}", **self._place, **fields)
 
     def _end_call(self, call: Call) -> bytes:
-        chunks = b"" if self._texts else self._add("{}")
+        chunks = b""
         item = self._items.item(self._index, Call(call.id, call.name, "".join(self._texts)), "completed")
         if item["type"] == "function_call":
             fields = {"name": item["name"], "arguments": item["arguments"]}
