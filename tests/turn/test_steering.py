@@ -65,6 +65,20 @@ async def test_a_strict_call_that_breaks_its_schema_is_sampled_again(family):
         assert (await rig.chat(tools=tools, stream=True)).parsed_calls == [PWD]
 
 
+@pytest.mark.parametrize(
+    ("schema", "bad", "good"),
+    [
+        ({"type": "array", "items": [{"type": "string"}]}, [1], ["a"]),
+        ({"type": "number", "minimum": 1, "exclusiveMinimum": True}, 1, 2),
+    ],
+)
+async def test_a_schema_of_an_older_draft_binds_without_naming_its_draft(schema, bad, good):
+    async with running() as rig:
+        rig.model_writes(*[says(rig.family, "", ("f", {"x": value})) for value in (bad, good)])
+        reply = await rig.chat(tools=[tool("f", strict=True, x=schema)])
+    assert reply.parsed_calls == [("f", {"x": good})]
+
+
 async def test_a_schema_that_names_a_url_or_file_is_refused_unfetched(tmp_path):
     (tmp_path / "schema.json").write_text("{}")
     async with running() as rig:

@@ -15,7 +15,9 @@ from sideband.events import Event, Reply
 from sideband.fleet import Fleet, Route
 from sideband.store.store import Store
 from sideband.turn import prefix, schemas
+from sideband.turn.failed_tries import FailedTries
 from sideband.turn.live import LiveTurns
+from sideband.turn.records import Records
 from sideband.turn.replay import Replay, as_message, earlier_messages
 from sideband.turn.turn import Client, Turn
 
@@ -39,13 +41,16 @@ class Gateway:
         self.engine = engine
         self.context_length = engine.context_length or 0
         self.store = store
-        self._replay = Replay(store)
+        records = Records(store)
+        self._replay = Replay(records)
+        self._failed_tries = FailedTries(records)
         self._live = LiveTurns()
 
     async def prepare(self, request: Request, owner: str, chained: bool = False) -> Prepared:
         """Render the prompt. `owner` stands for the API key; nothing is shared between owners."""
         scope = sha256(self.model.fingerprint + owner.encode()).digest()
         conversation = self._live.complete(scope, request.conversation, chained)
+        conversation = await self._failed_tries.remove(scope, conversation)
         draft = self.assembler.draft(conversation, scope)
         recalled = await self._replay.recall(scope, draft)
         if draft.new_bytes > _INLINE_BYTES:

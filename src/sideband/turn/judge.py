@@ -54,9 +54,6 @@ class Judge:
         answer = "".join([block.text for block in blocks if isinstance(block, Text)])
         if self.surplus and not answer.strip():
             return FORBIDDEN
-        if conversation.answer_format:
-            prefill = conversation.messages[-1].text if conversation.prefill else ""
-            return (
-                None if schemas.answer_fits(conversation.answer_format, prefill + answer) else BROKEN_ANSWER
-            )
-        return None
+        prefill = conversation.messages[-1].text if conversation.prefill else ""
+        format = conversation.answer_format
+        return BROKEN_ANSWER if format and not schemas.answer_fits(format, prefill + answer) else None

@@ -9,6 +9,8 @@ from sideband.conversation import Conversation, Message
 from sideband.errors import BadRequest
 from sideband.events import handle_in
 
+_SPEAKERS = ("user", "assistant", "tool")
+
 
 class LiveTurns:
     """Conversations whose last turn awaits results. They are kept in this process's memory alone."""
@@ -27,7 +29,7 @@ class LiveTurns:
         Results that are followed by whole turns are a history that the client has trimmed, unless the
         messages are `chained` from stored responses, of which the first held only results.
         """
-        systems = _leading_systems(conversation)
+        systems = list(takewhile(lambda message: message.role not in _SPEAKERS, conversation.messages))
         rest = conversation.messages[len(systems) :]
         if not rest or rest[0].role != "tool":
             return conversation
@@ -41,11 +43,10 @@ class LiveTurns:
                 "These tool results do not answer all the calls of a turn that is still live here. "
                 "Send the full history of the conversation."
             )
-        # System text that is sent again stands in for as many of the history's own.
-        history = live.messages[min(len(systems), len(_leading_systems(live))) :]
+        resent = sum(takewhile(bool, map(_stands_in, systems, live.messages)))
         return replace(
             conversation,
-            messages=(*systems, *history, *rest),
+            messages=(*systems, *live.messages[resent:], *rest),
             tools=live.tools if conversation.tools is None else conversation.tools,
             thinking=live.thinking if conversation.thinking is None else conversation.thinking,
             effort=conversation.effort or live.effort,
@@ -53,5 +54,6 @@ class LiveTurns:
         )
 
 
-def _leading_systems(conversation: Conversation) -> list[Message]:
-    return list(takewhile(lambda m: m.role not in ("user", "assistant", "tool"), conversation.messages))
+def _stands_in(sent: Message, kept: Message) -> bool:
+    """System text that is sent again replaces the history's own, but only that of its kind."""
+    return sent.role == kept.role and bool(sent.tools) == bool(kept.tools)

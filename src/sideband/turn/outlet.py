@@ -83,15 +83,12 @@ class Outlet:
     def keep_calls(self, count: int) -> None:
         """Drop all that is held from the start of the call after the first `count`."""
         starts = [n for n, event in enumerate(self.held) if isinstance(event, CallStart | Malformed)]
-        for start in starts[max(0, count - self.call_exposed) :][:1]:
-            del self.held[start:]
+        if surplus := starts[max(0, count - self.call_exposed) :]:
+            del self.held[surplus[0] :]
 
     def release(self, calls: bool) -> list[Event]:
         """End the turn. Returns the events that are still to be sent, with the held calls or without."""
-        held: list[Event] = (
-            self.held if calls else [event for event in self.held if isinstance(event, Reasoning | Text)]
-        )
-        events = [] if self.stop_string else self._visible(held)
+        events = self._visible([event for event in self.held if calls or isinstance(event, Reasoning | Text)])
         if self._stops and (text := self._stops.flush()):
             events.append(Text(text))
         self.passed += events
@@ -99,7 +96,7 @@ class Outlet:
 
     def _pass(self, events: list[Event]) -> None:
         if self._stops or self.call_exposed:
-            events = [] if self.stop_string else self._visible(events)
+            events = self._visible(events)
         self.passed += events
         if self._send and events:
             self._send(events)
@@ -108,12 +105,12 @@ class Outlet:
         """Name the calls, and end the reply at a stop string. Text after a call cannot end the calls."""
         visible: list[Event] = []
         for event in events:
+            if self.stop_string:
+                break
             if self._stops and isinstance(event, Text):
                 text = "" if self._stops.found else self._stops.feed(event.text)
                 visible += [Text(text)] if text else []
-                if self._stops.found and not self._calls:
-                    self.stop_string = self._stops.found
-                    break
+                self.stop_string = None if self._calls else self._stops.found
                 continue
             if self._stops and (text := self._stops.flush()):
                 visible.append(Text(text))

@@ -1,5 +1,6 @@
 """Says whether a prompt extends its conversation's last one and, if not, where it leaves it and why."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Literal
 
@@ -27,9 +28,7 @@ class Prefix(Struct, frozen=True):
     old_ids: list[int] | None = None  # how the last prompt went on from there
 
     def __str__(self) -> str:
-        reason = (
-            self.reason if self.message is None else self.reason.replace("message", f"message {self.message}")
-        )
+        reason = self.reason.replace("message", f"message {self.message}")
         token = "" if self.token is None else f"; token={self.token}"
         return self.state + token + (f'; reason="{reason}"' if reason else "")
 
@@ -38,9 +37,18 @@ def outline(prompt: Prompt, history: tuple[Message, ...]) -> Outline:
     return Outline(
         _tools_digest(prompt.conversation),
         prompt.conversation.settings_digest,
-        [message.digest[:_DIGEST_BYTES] for message in history],
+        digests(history),
         [(block.key, block.digest[:_DIGEST_BYTES]) for block in prompt.blocks],
         prompt.notice.count > 0,
+    )
+
+
+def likeness(old: Outline, conversation: Conversation) -> tuple[bool, bool, bool]:
+    """Sorts the prompts of replies that look alike, so that the one which this conversation had is last."""
+    return (
+        old.messages == digests(conversation.messages[: len(old.messages)]),
+        old.tools == _tools_digest(conversation),
+        old.settings == conversation.settings_digest,
     )
 
 
@@ -57,14 +65,9 @@ def compare(prompt: Prompt, draft: Draft, last: Record | None, known: Cache[byte
         return Prefix("unknown", "no record of the last turn")
 
     old = last.outline.blocks
-    index = next(
-        (
-            n
-            for n, block in enumerate(blocks[:-1])
-            if n >= len(old) or block.digest[:_DIGEST_BYTES] != old[n][1]
-        ),
-        len(blocks) - 1,
-    )
+    index = 0
+    while index < min(len(blocks) - 1, len(old)) and blocks[index].digest.startswith(old[index][1]):
+        index += 1
     message = None
     if index < len(blocks) - 1 or len(old) > index:
         reason, message = _earlier_reason(draft, index, last.outline)
@@ -109,17 +112,21 @@ def _last_turn_reason(draft: Draft, last: Record) -> str:
         return "the format drops a notice"
     if last.sampled is None:
         return "the last turn was cut short"
-    if not same_turn(draft.groups[-1][0], last.turn, draft.conversation.tools_by_name):
+    turn = draft.groups[-1][0]
+    if turn.name or not same_turn(turn, last.turn, draft.conversation.tools_by_name):
         return "message edited"
     if len(draft.groups) <= draft.keeps_from:
         return "the format drops reasoning"
     return "several replies look alike"
 
 
+def digests(messages: Sequence[Message]) -> list[bytes]:
+    return [message.digest[:_DIGEST_BYTES] for message in messages]
+
+
 def _tools_digest(conversation: Conversation) -> bytes:
-    return sha256(b"".join([tool.digest for tool in conversation.tools_by_name.values()])).digest()[
-        :_DIGEST_BYTES
-    ]
+    joined = b"".join([tool.digest for tool in conversation.tools_by_name.values()])
+    return sha256(joined).digest()[:_DIGEST_BYTES]
 
 
 def _shared_ids(old: Ids, new: Ids) -> int:

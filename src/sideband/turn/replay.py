@@ -1,5 +1,6 @@
 """Finds what the model sampled for the assistant turns that a client sends back."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 
 from msgspec import Struct
@@ -10,10 +11,11 @@ from sideband.codec.ids import Ids
 from sideband.codec.prompt import Prompt
 from sideband.conversation import Call, Message
 from sideband.events import Reasoning, Reply, Text
-from sideband.store.store import Store
-from sideband.turn.prefix import outline
+from sideband.turn.prefix import likeness, outline
 from sideband.turn.records import Record, Records
 from sideband.turn.same_turn import same_turn
+
+_TextKey = tuple[bytes, int, bytes]  # a scope, and a turn's position and visible digest
 
 
 class Recalled(Struct):
@@ -22,11 +24,11 @@ class Recalled(Struct):
 
 
 class Replay:
-    def __init__(self, store: Store) -> None:
-        self._records = Records(store)
+    def __init__(self, records: Records) -> None:
+        self._records = records
         # A turn without a handle is lost to its digest once anything before it is edited. This still
         # finds it by its own text and position, so that the miss can be explained.
-        self._by_text: Cache[tuple[bytes, int, bytes], str] = Cache(8 * MIB)
+        self._by_text: Cache[_TextKey, str] = Cache(8 * MIB)
 
     async def recall(self, scope: bytes, draft: Draft) -> Recalled:
         groups = draft.groups
@@ -42,6 +44,9 @@ class Replay:
         for index, found in candidates.items():
             options = [records[handle] for handle in found if handle in records]
             same = [r for r in options if r.sampled and same_turn(groups[index][0], r.turn, tools)]
+            if len(same) > 1:  # of several conversations, perhaps, that differ only where no digest looks
+                ranks = [likeness(record.outline, draft.conversation) for record in same]
+                same = [record for record, rank in zip(same, ranks, strict=True) if rank == max(ranks)]
             # Several that the client's copy cannot tell apart are a miss.
             if same and same[0].sampled and all(record.sampled == same[0].sampled for record in same):
                 recalled.sampled[index] = same[0].sampled
@@ -51,24 +56,18 @@ class Replay:
 
     async def _unhandled(self, scope: bytes, draft: Draft, first: int) -> dict[int, list[str]]:
         """The candidates for each turn that came back without a handle."""
-        digests: dict[int, bytes] = {}
-        positions: dict[int, int] = {}
-        visible, position = sha256(), 0
+        keys: dict[int, tuple[bytes, _TextKey]] = {}
+        earlier, position = sha256(), 0
         for index, group in enumerate(draft.groups):
             if index >= first and group[0].handle is None:
-                digests[index], positions[index] = (
-                    sha256(visible.digest() + group[0].visible_digest).digest(),
-                    position,
-                )
-            visible.update(b"".join([message.visible_digest for message in group]))
+                keys[index] = _keys(scope, earlier.digest(), position, group[0])
+            earlier.update(_visible(group))
             position += len(group)
-        found = dict(zip(digests, await self._records.handles(scope, list(digests.values())), strict=True))
-        for index, handles in found.items():
-            if not handles and (
-                handle := self._by_text.get((scope, positions[index], draft.groups[index][0].visible_digest))
-            ):
+        found = await self._records.handles(scope, [digest for digest, _ in keys.values()])
+        for handles, (_, text) in zip(found, keys.values(), strict=True):
+            if not handles and (handle := self._by_text.get(text)):
                 handles.append(handle)
-        return found
+        return dict(zip(keys, found, strict=True))
 
     async def remember(
         self, scope: bytes, prompt: Prompt, turn: Message, ids: list[int] | None, replica: str | None
@@ -80,13 +79,19 @@ class Replay:
             sampled = Sampled(
                 prompt.blocks[-1].digest, Ids.join([prompt.header, Ids.of(ids)]), bool(turn.reasoning)
             )
-        visible = sha256(b"".join([message.visible_digest for message in history]))
-        digest = sha256(visible.digest() + turn.visible_digest).digest()
-        handle = turn.handle or ""
-        self._by_text.put((scope, len(history), turn.visible_digest), handle, 100)
-        await self._records.write(
-            scope, handle, digest, Record(turn, sampled, replica, outline(prompt, history))
-        )
+        digest, text = _keys(scope, sha256(_visible(history)).digest(), len(history), turn)
+        handle, record = turn.handle or "", Record(turn, sampled, replica, outline(prompt, history))
+        self._by_text.put(text, handle, 100)
+        await self._records.write(scope, handle, digest, record)
+
+
+def _visible(messages: Sequence[Message]) -> bytes:
+    return b"".join([message.visible_digest for message in messages])
+
+
+def _keys(scope: bytes, earlier: bytes, position: int, turn: Message) -> tuple[bytes, _TextKey]:
+    """What finds a turn without its handle: in the store, and in `_by_text`."""
+    return sha256(earlier + turn.visible_digest).digest(), (scope, position, turn.visible_digest)
 
 
 def earlier_messages(prompt: Prompt) -> tuple[Message, ...]:
@@ -99,8 +104,7 @@ def as_message(prompt: Prompt, reply: Reply) -> Message:
     """The turn as a client would send it back."""
     start = prompt.conversation.messages[-1] if prompt.conversation.prefill else Message("assistant")
     text = start.text + "".join([block.text for block in reply.blocks if isinstance(block, Text)])
-    reasoning = start.reasoning + "".join(
-        [block.text for block in reply.blocks if isinstance(block, Reasoning)]
-    )
+    thoughts = [block.text for block in reply.blocks if isinstance(block, Reasoning)]
+    reasoning = start.reasoning + "".join(thoughts)
     calls = tuple([block for block in reply.blocks if type(block) is Call])
     return Message("assistant", (text,), reasoning=reasoning, calls=calls, handle=reply.handle)

@@ -10,7 +10,7 @@ from typing import Any
 from sideband import jsontext
 from sideband.conversation import Call, Message, Tool
 
-_CD = re.compile(r"""cd +(?:"[^"]*"|'[^']*'|\S+) *&& *""")
+_CD = re.compile(r"""cd +(?:"[^"]*"|'[^']*'|[^\s;&|]+) *&& *""")
 
 
 def same_turn(returned: Message, given: Message, tools: Mapping[str, Tool]) -> bool:
@@ -38,9 +38,8 @@ def _same_calls(returned: Sequence[Call], given: Sequence[Call], tools: Mapping[
 
 def _same_value(theirs: Any, ours: Any, schema: Any) -> bool:
     if isinstance(theirs, str) and isinstance(ours, str):
-        return _same_string(theirs, ours) or bool(
-            (cd := _CD.match(ours)) and _same_string(theirs, ours[cd.end() :])
-        )
+        cd = _CD.match(ours)
+        return _same_string(theirs, ours) or (cd is not None and _same_string(theirs, ours[cd.end() :]))
     if isinstance(theirs, dict) and isinstance(ours, dict):
         members = _member(schema, "properties")
         return ours.keys() <= theirs.keys() and all(
@@ -64,9 +63,9 @@ def _same_string(theirs: str, ours: str) -> bool:
 
 
 def _is_default(value: Any, schema: dict[str, Any]) -> bool:
-    return (
-        _same_value(value, schema["default"], {}) if "default" in schema else value is None or value is False
-    )
+    if "default" in schema:
+        return _same_value(value, schema["default"], {})
+    return value is None or value is False
 
 
 def _member(schema: Any, key: str) -> dict[str, Any]:

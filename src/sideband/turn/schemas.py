@@ -1,5 +1,6 @@
 """Holds a finished reply to the JSON schemas that its request gave."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jsonschema_rs
@@ -9,6 +10,12 @@ from sideband.cache import MIB, Cache
 from sideband.conversation import AnswerFormat, Call, Conversation, Tool
 from sideband.errors import BadRequest
 
+# Generators write older drafts without saying so: a tuple as a list of `items`, or a boolean bound.
+_DIALECTS: tuple[Callable[..., jsonschema_rs.Validator], ...] = (
+    jsonschema_rs.validator_for,
+    jsonschema_rs.Draft7Validator,
+    jsonschema_rs.Draft4Validator,
+)
 _validators: Cache[bytes | str, jsonschema_rs.Validator] = Cache(16 * MIB)
 
 
@@ -54,13 +61,16 @@ def _answer_validator(answer: AnswerFormat) -> jsonschema_rs.Validator:
 
 
 def _compile(key: bytes | str, schema: dict[str, Any], what: str, param: str) -> jsonschema_rs.Validator:
-    try:
-        validator = jsonschema_rs.validator_for(schema, retriever=_fetch_nothing)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise BadRequest(f"{what} is not a JSON schema that can be checked: {cause}", param) from None
-    _validators.put(key, validator, 20 * len(repr(schema)))
-    return validator
+    causes = []
+    for dialect in _DIALECTS:
+        try:
+            validator = dialect(schema, retriever=_fetch_nothing)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            causes.append(str(error).partition("\n")[0][:200])
+        else:
+            _validators.put(key, validator, 20 * len(repr(schema)))
+            return validator
+    raise BadRequest(f"{what} is not a JSON schema that can be checked: {causes[0]}", param)
 
 
 def _fetch_nothing(uri: str) -> NoReturn:

@@ -34,13 +34,11 @@ class Transcript:
         ids = self.ids[start:end]
         if self.scores is None:
             return Tokens(ids, None)
-        logprobs = [
-            Logprob(
-                self._bytes(id), score.logprob, [Logprob(self._bytes(i), value) for i, value in score.top]
-            )
-            for id, score in zip(ids, self.scores[start:end], strict=True)
-        ]
-        return Tokens(ids, logprobs)
+        return Tokens(ids, list(map(self._logprob, ids, self.scores[start:end])))
+
+    def _logprob(self, id: int, score: Score) -> Logprob:
+        top = [Logprob(self._bytes(other), logprob) for other, logprob in score.top]
+        return Logprob(self._bytes(id), score.logprob, top)
 
     def _bytes(self, id: int) -> bytes:
         """A control token has no text, here as in the reply."""
