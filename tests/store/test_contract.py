@@ -165,9 +165,8 @@ async def test_random_saves_and_deletes_keep_exactly_what_is_needed(store):
         assert await is_erased(store, id) == (id not in needed)
 
 
+@pytest.mark.parametrize("spec", ["sqlite", "redis"], indirect=True)
 async def test_two_gateways_see_each_others_writes(opened, spec):
-    if spec == "memory":
-        pytest.skip("memory is not shared")
     first, second = await asyncio.gather(opened(spec), opened(spec))
     await asyncio.gather(first.remember([(name(1), b"one")]), second.remember([(name(2), b"two")]))
     await first.save("me", response("a"))

@@ -4,10 +4,8 @@ import re
 
 import pytest
 
-from tests.rig import FORMATS, HELLO, TOOLS, encode, running, said, says, spell, tool
+from tests.rig import HELLO, TOOLS, encode, running, said, says, spell, tool
 from tests.turn.test_steering import JSON_ANSWER, LS, both_modes, cut_off, every_format
-
-FAULT_IN_TURN = pytest.mark.xfail(reason="a known fault in turn.py")
 
 
 async def with_ids(rig, **fields):
@@ -40,9 +38,7 @@ async def test_at_any_token_limit_a_resampled_turn_is_the_same_streamed_and_whol
     assert (reply.reasoning, reply.content, reply.parsed_calls) == ("Let me think.", text, [LS])
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[FAULT_IN_TURN] * (f in ("qwen", "minimax-m3"))) for f in FORMATS]
-)
+@every_format
 async def test_a_budget_of_nothing_leaves_no_room_for_reasoning(family):
     async with running(family) as rig:
         rig.engine.reply("Four.")
@@ -52,7 +48,6 @@ async def test_a_budget_of_nothing_leaves_no_room_for_reasoning(family):
     assert re.search("(</(mm:)?think>»|response«<.sep.>»)\n*$", spell(family, request.prompt))
 
 
-@FAULT_IN_TURN
 @both_modes
 async def test_text_that_could_have_become_a_stop_string_is_a_part_of_the_answer(stream):
     async with running() as rig:
@@ -64,7 +59,6 @@ async def test_text_that_could_have_become_a_stop_string_is_a_part_of_the_answer
     assert (ended.content, ended.finish) == ("#", "stop")
 
 
-@FAULT_IN_TURN
 @both_modes
 async def test_the_ids_spell_the_reply_after_a_blank_and_a_forbidden_call(stream):
     async with running() as rig:

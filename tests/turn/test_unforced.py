@@ -54,9 +54,7 @@ async def test_a_required_call_that_never_comes_is_an_error(stream):
     assert reply.error["message"] == "Internal server error: missing tool call."
 
 
-@pytest.mark.parametrize(
-    "hold", [30, pytest.param(0, marks=pytest.mark.xfail(reason="a known fault in turn.py"))]
-)
+@pytest.mark.parametrize("hold", [30, 0])
 async def test_a_call_in_which_the_thinking_budget_ends_reaches_the_client_once(hold):
     turn = says(K3, "Looking.", LS)
     async with colibri(turn, turn, hold_calls=hold) as rig:

@@ -140,6 +140,10 @@ class Parser:
         """Drop all that follows the last reasoning, so that the next token is the answer's first."""
         return Steer(*self._tape.splice(self._reasoning_end, self._way_to_answer))
 
+    def to_text(self) -> Steer:
+        """Drop any calls, so that the next token goes on with the answer."""
+        return Steer(*self._tape.splice(*self._after_prose()))
+
     def to_call(self, name: str | None) -> Steer:
         """Drop any calls and open one: up to where its name begins, or through the name if one is given."""
         cut, layout = self._after_prose()

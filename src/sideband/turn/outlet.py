@@ -121,6 +121,12 @@ class Outlet:
         return visible
 
     @property
+    def events(self) -> list[Event]:
+        """The whole try so far, with the text that may yet become a stop string."""
+        pending = [Text(self._stops.pending)] if self._stops and self._stops.pending else []
+        return [*self.passed, *pending, *self.held]
+
+    @property
     def cut(self) -> bool:
         """Whether a stop string kept any text from the client."""
         return bool(self._stops and self._stops.found)

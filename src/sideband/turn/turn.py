@@ -22,7 +22,7 @@ from sideband.engines.engine import EngineInfo, Job, Score
 from sideband.errors import MalformedReply
 from sideband.events import Ending, Event, Reply, Usage, fold, new_handle
 from sideband.fleet import Fleet, Route
-from sideband.turn.judge import BROKEN_ANSWER, BROKEN_CALL, MALFORMED, Judge
+from sideband.turn.judge import BROKEN_ANSWER, BROKEN_CALL, FORBIDDEN, MALFORMED, Judge
 from sideband.turn.outlet import Outlet, Send
 from sideband.turn.schemas import answer_schema
 from sideband.turn.transcript import Transcript
@@ -79,6 +79,7 @@ class Turn:
         self._tokens_sent = len(prompt.forced)
         self._thinking_budget = request.thinking_budget if prompt.phase != "answer" else None
         self._ended_reasoning = False
+        self._may_redo_call = False  # the budget may end this leg in a call that the engine cannot resume
         self._restart: list[int] | None = None  # where every resample begins
         self._constrained = False
         # A constraint could not start in the middle of a prefilled answer, which is only checked.
@@ -136,7 +137,8 @@ class Turn:
         if phase == "calls":
             if not self._judge.watch(events):
                 return False
-            self._outlet.call_goes_on()
+            if not self._may_redo_call:
+                self._outlet.call_goes_on()
         return self._outlet.stop_string is None
 
     def backlog(self) -> Future[None] | None:
@@ -158,6 +160,7 @@ class Turn:
             room = min(room, self._request.max_tokens - self.received)
         limit = room if self._thinking_budget is None else min(room, self._thinking_budget)
         self._thinking_budget = None
+        self._may_redo_call = limit < room and not self._engine.forces_calls
         if limit < 1:
             return "length" if room < 1 else "budget"
         before = self.received
@@ -208,10 +211,11 @@ class Turn:
         if reason == "length":
             self._outlet.accept(parser.finish("length"))
             return "length"
+        may_reason = parser.phase == "reasoning" or (parser.phase == "undecided" and reason == "budget")
         if self._waiting:
             self._steer(parser.to_answer())
             self._force()
-        elif parser.phase == "reasoning" and not self._ended_reasoning:
+        elif may_reason and not self._ended_reasoning:
             self._ended_reasoning = True
             self.recoveries.append("thinking budget" if reason == "budget" else "stop inside reasoning")
             self._steer(parser.to_answer())
@@ -227,7 +231,7 @@ class Turn:
         judge, outlet = self._judge, self._outlet
         if judge.surplus:
             outlet.keep_calls(judge.calls)
-        if fault := judge.fault(fold(outlet.passed + outlet.held)):
+        if fault := judge.fault(fold(outlet.events)):
             self._resample(fault)
             return None
         if judge.surplus:
@@ -248,6 +252,8 @@ class Turn:
         elif fault in (MALFORMED, BROKEN_CALL):
             self._steer(self._to_call())
             self._judge.must_call = outlet.holds_answer = True  # a retry that makes no call has failed
+        elif fault == FORBIDDEN:  # the client may have been sent the blank before it
+            self._steer(transcript.parser.to_text())
         else:
             self._steer(transcript.parser.to_answer())
         self._restart = list(transcript.ids)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from sideband import jsontext
+from sideband.cache import MIB, Cache
 from sideband.conversation import Tool
 
 _UNUSUAL_NUMBER = re.compile(r"\de-0|\d{19}")
@@ -16,6 +17,7 @@ _STRICT_ORDER = (
     *("const", "default", "pattern", "format", "enum", "minimum", "maximum", "exclusiveMinimum"),
     *("exclusiveMaximum", "multipleOf"),
 )
+_declarations: Cache[tuple[bytes, bool], str] = Cache(4 * MIB)
 
 
 def dumps(value: Any, v41: bool) -> str:
@@ -33,10 +35,13 @@ def dumps(value: Any, v41: bool) -> str:
     return _STRING_OR_NUMBER.sub(respelled, text) if _UNUSUAL_NUMBER.search(text) else text
 
 
-def declaration(tool: Tool) -> dict[str, Any]:
-    description = tool.spec["function"].get("description") or ""
-    parameters = _strict(tool.parameters or {"type": "object"}) if tool.strict else tool.parameters
-    return {"name": tool.name, "description": description, "parameters": parameters}
+def declaration(tool: Tool, v41: bool) -> str:
+    if (line := _declarations.get((tool.digest, v41))) is None:
+        description = tool.spec["function"].get("description") or ""
+        parameters = _strict(tool.parameters or {"type": "object"}) if tool.strict else tool.parameters
+        line = dumps({"name": tool.name, "description": description, "parameters": parameters}, v41)
+        _declarations.put((tool.digest, v41), line, len(line))
+    return line
 
 
 def _strict(schema: Any) -> Any:

@@ -160,7 +160,7 @@ class DeepseekRenderer(Renderer):
         return pieces[1:]
 
     def _schemas(self, tools: Sequence[Tool]) -> str:
-        return "\n".join([dumps(declaration(tool), self._v41) for tool in tools])
+        return "\n".join([declaration(tool, self._v41) for tool in tools])
 
     def _update(self, tools: Sequence[Tool]) -> str:
         return texts.UPDATED_SCHEMAS + self._schemas(tools) if tools else ""
