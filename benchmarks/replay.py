@@ -17,7 +17,6 @@ TASKS = [
     "Write a Python function that checks whether a number is prime to prime.py.",
     "Write a Python class for a stack with push, pop and peek to stack.py.",
     "Write a poem of eight lines about the sea to sea.txt.",
-    "Write a small HTML page with a title and a list of three fruits to index.html.",
     "Write a Python function that sorts a list by insertion to sort.py.",
 ]
 ASK = {"model": "any", "tools": TOOLS, "temperature": 0}

@@ -93,15 +93,18 @@ def test_the_first_deepseek_checkpoints_have_their_own_effort_texts():
     assert "Absolute maximum" in codec.render({"messages": HELLO, "reasoning_effort": "max"}).text
 
 
-def test_deepseek_prints_numbers_as_its_vendor_does():
+@pytest.mark.parametrize(
+    ("family", "small"), [("deepseek-v4", "1e-7, 0.00001"), ("deepseek-v4.1", "1e-07, 1e-05")]
+)
+def test_deepseek_prints_numbers_as_its_vendor_does(family, small):
     arguments = '{"n": [1e-7, 0.00001, 1e16, 18446744073709551615, 12345678901234567890123, "1e-07"]}'
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
     text = (
-        Codec.load(families.folder("deepseek-v4"))
+        Codec.load(families.folder(family))
         .render({"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}]})
         .text
     )
-    assert '[1e-7, 0.00001, 1e+16, 18446744073709551615, 1.2345678901234568e+22, "1e-07"]' in text
+    assert f'[{small}, 1e+16, 18446744073709551615, 1.2345678901234568e+22, "1e-07"]' in text
 
 
 def test_k3s_vectors_match_by_their_segments_without_its_tokenizer():
@@ -149,6 +152,17 @@ def test_the_librarys_parser_reads_on_from_a_forced_opener():
     parser = codec.parser(prompt)
     events = parser.feed([*encode("glm-4.7", turn.removeprefix("«<tool_call>»")), codec.stop_ids[0]])
     assert fold(events + parser.finish("stop")) == [Call("", "shell", '{"cmd": "ls"}')]
+
+
+@pytest.mark.parametrize("character", [" ", "a", "7", "é"])
+def test_a_run_of_a_million_like_characters_is_encoded_whole(character):
+    vocabulary, text = families.vocabulary("qwen"), character * 1_000_000
+    assert b"".join(map(vocabulary.__getitem__, vocabulary.encode(text))).decode() == text
+
+
+def test_a_file_in_place_of_the_models_folder_is_named():
+    with pytest.raises(SetupError, match="is a file; give the model's folder"):
+        Codec.load(families.folder("qwen") / "tokenizer.json")
 
 
 def test_a_broken_config_file_is_named(tmp_path):

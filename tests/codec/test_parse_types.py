@@ -47,6 +47,9 @@ def value_of(family, schema, text):
         ({"allOf": [{"type": ["string", "integer"]}, STRING]}, "8", "8"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"const": 1}, "1", 1),
+        ({"type": "STRING"}, "8", "8"),
+        ({"type": "str"}, "8", "8"),
+        ({"pattern": "[0-9]+"}, "8", "8"),
         ({"$ref": "#/$defs/a~1b"}, LONG, json.loads(LONG)),
         ({"$ref": "#/$defs/a~1b"}, '{"a": ', '{"a": '),
         ({"$ref": "#/$defs/loop"}, "8", "8"),
@@ -62,6 +65,21 @@ def test_the_schema_types_a_value(family, schema, text, value):
 def test_only_qwen_spells_literals_as_python_does(text, value):
     assert value_of("qwen3.5", {"type": ["boolean", "null"]}, text) == value
     assert value_of("glm-4.7", {"type": ["boolean", "null"]}, text) == json.dumps(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Write <parameter=key> first.",
+        "Write <parameter=key>1</parameter> and then <parameter=other>2</parameter>",
+        "  <parameter=key>\n  1\n  </parameter>\n  <parameter=w>\n  2\n  </parameter>",
+    ],
+)
+def test_a_value_that_mentions_or_quotes_a_tag_keeps_it_and_the_next_argument(text):
+    turn, _ = read(
+        "qwen3.5", calls("qwen3.5", ("f", ("v", text), ("w", "x"))), [tool("f", v=STRING, w=STRING)]
+    )
+    assert turn.calls == (("f", {"v": text, "w": "x"}),)
 
 
 def test_a_repeated_key_inside_a_value_has_no_sure_reading():
@@ -106,6 +124,7 @@ def test_kimis_attributes_are_unescaped_once():
         ({"prefixItems": [STRING], "items": INTEGER}, "§<item>1§</item>\n§<item>2§</item>", ["1", 2]),
         ({"properties": {"item": STRING}}, "§<item>1§</item>", {"item": "1"}),
         ({"additionalProperties": STRING}, "§<a>1§</a>", {"a": "1"}),
+        ({"additionalProperties": STRING}, "§</etc/a>1§<//etc/a>", {"/etc/a": "1"}),
         ({"type": "array", "items": STRING}, "1§</v>§<v>2", ["1", "2"]),
         ({"type": "array", "items": STRING}, "1", ["1"]),
         ({"type": "array"}, "[1]", [1]),

@@ -107,7 +107,8 @@ def _tune_process() -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard < 0 else hard, hard))
     # While a thread renders a long prompt, the event loop waits this long for the GIL after each system call.
-    sys.setswitchinterval(0.0002)
+    # The wait starts over whenever that thread lets go for an instant, so a longer one may never run out.
+    sys.setswitchinterval(0.000005)
     # What is loaded now stays, so collections need not walk it again.
     gc.freeze()
     gc.set_threshold(20_000)
