@@ -116,6 +116,42 @@ async def test_replay_outlives_the_gateway_and_the_file_holds_no_text(kind, call
     assert not any(b"distinctive" in file.read_bytes() for file in tmp_path.iterdir())
 
 
+async def test_a_restarted_gateway_explains_a_miss(tmp_path):
+    store = f"sqlite:///{tmp_path}/store.db"
+    async with running(store=store) as rig:
+        agent = await after_one_call(ChatAgent, rig)
+    agent.history[0]["content"] = "The secret is gone."
+    async with running(store=store) as agent.rig:
+        await turn(agent, "Done.")
+    assert 'reason="message 1 edited"' in agent.prefix
+
+
+async def test_a_restarted_gateway_reads_no_more_for_each_turn_of_a_longer_conversation(tmp_path):
+    store, read = f"sqlite:///{tmp_path}/store.db", []
+
+    def counted(recall):
+        async def count(names):
+            found = await recall(names)
+            read[-1] += sum(len(value) for values in found for value in values)
+            return found
+
+        return count
+
+    for turns in 10, 100:
+        async with running(store=store) as rig:
+            agent = ChatAgent(rig)
+            agent.user(f"Take {turns} turns.")
+            for _ in range(turns):
+                await turn(agent, "Looking.", LS)
+                agent.results("ok")
+        async with running(store=store) as agent.rig:
+            read.append(0)
+            reopened = agent.rig.started.gateway.store
+            reopened.recall = counted(reopened.recall)
+            await turn(agent, "Done.")
+    assert 9 * read[0] < read[1] < 11 * read[0]
+
+
 async def test_calls_whose_ids_the_client_replaced_are_replayed_with_their_own_results():
     async with running("deepseek-v4") as rig:
         agent = ChatAgent(rig)

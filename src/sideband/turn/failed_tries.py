@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sideband.cache import MIB, Cache
 from sideband.conversation import Conversation, Message
-from sideband.turn.prefix import digests
+from sideband.turn.prefix import history_digest
 from sideband.turn.records import Records
 
 
@@ -44,11 +44,11 @@ class FailedTries:
     async def _count_seen(self, scope: bytes, handle: str, earlier: list[Message], start: int) -> int:
         """How many of the messages before this turn to keep. A try that failed has left no record."""
         record = (await self._records.read(scope, [handle], stored=False)).get(handle)
-        count = len(record.outline.messages) if record else len(earlier)
+        count = record.origin.count if record else len(earlier)
         if not record or not start <= count < len(earlier) or earlier[count].role != "assistant":
             return len(earlier)
         handles = [message.handle for message in earlier[count:] if message.handle]
-        if record.outline.messages != digests(earlier[:count]):
+        if record.origin.history != history_digest(earlier[:count]):
             return len(earlier)
         return len(earlier) if await self._records.read(scope, handles, stored=False) else count
 

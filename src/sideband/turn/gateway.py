@@ -41,9 +41,9 @@ class Gateway:
         self.engine = engine
         self.context_length = engine.context_length or 0
         self.store = store
-        records = Records(store)
-        self._replay = Replay(records)
-        self._failed_tries = FailedTries(records)
+        self._records = Records(store)
+        self._replay = Replay(self._records)
+        self._failed_tries = FailedTries(self._records)
         self._live = LiveTurns()
 
     async def prepare(self, request: Request, owner: str, chained: bool = False) -> Prepared:
@@ -59,8 +59,11 @@ class Gateway:
             prompt = self.assembler.build(draft, recalled.sampled)
         if not self.engine.forces_calls:
             prompt.forced = []
-        report = prefix.compare(prompt, draft, recalled.last, self.assembler.blocks)
-        return Prepared(request, scope, prompt, report, recalled.last.replica if recalled.last else None)
+        last, outline = recalled.last, None
+        if last and last.turn.handle and not prompt.blocks[-1].replayed:
+            outline = await self._records.outline(scope, last.turn.handle)
+        report = prefix.compare(prompt, draft, last, outline, self.assembler.blocks)
+        return Prepared(request, scope, prompt, report, last.replica if last else None)
 
     def turn(self, prepared: Prepared, choice: int, client: Client | None) -> Turn:
         """Raises `BadRequest` if the request cannot be served, so call this before sending anything."""

@@ -1,6 +1,6 @@
 """Says whether a prompt extends its conversation's last one and, if not, where it leaves it and why."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Literal
 
@@ -11,7 +11,7 @@ from sideband.codec.assembler import Draft
 from sideband.codec.ids import Ids
 from sideband.codec.prompt import Block, Prompt
 from sideband.conversation import Conversation, Message
-from sideband.turn.records import Outline, Record
+from sideband.turn.records import Origin, Outline, Record
 from sideband.turn.same_turn import same_turn
 
 _DIGEST_BYTES = 6
@@ -33,27 +33,33 @@ class Prefix(Struct, frozen=True):
         return self.state + token + (f'; reason="{reason}"' if reason else "")
 
 
+def origin(prompt: Prompt, history: tuple[Message, ...]) -> Origin:
+    tools, settings = _tools_digest(prompt.conversation), prompt.conversation.settings_digest
+    return Origin(len(history), history_digest(history), tools, settings, prompt.notice.count > 0)
+
+
 def outline(prompt: Prompt, history: tuple[Message, ...]) -> Outline:
     return Outline(
-        _tools_digest(prompt.conversation),
-        prompt.conversation.settings_digest,
-        digests(history),
+        [message.digest[:_DIGEST_BYTES] for message in history],
         [(block.key, block.digest[:_DIGEST_BYTES]) for block in prompt.blocks],
-        prompt.notice.count > 0,
     )
 
 
-def likeness(old: Outline, conversation: Conversation) -> tuple[bool, bool, bool]:
-    """Sorts the prompts of replies that look alike, so that the one which this conversation had is last."""
-    return (
-        old.messages == digests(conversation.messages[: len(old.messages)]),
-        old.tools == _tools_digest(conversation),
-        old.settings == conversation.settings_digest,
-    )
+def likeness(conversation: Conversation) -> Callable[[Origin], tuple[bool, bool, bool]]:
+    """A key that sorts the origins of replies that look alike, so that this conversation's is last."""
+    running = sha256()
+    histories = {running.digest()}
+    for message in conversation.messages:
+        running.update(message.digest)
+        histories.add(running.digest())
+    tools, settings = _tools_digest(conversation), conversation.settings_digest
+    return lambda old: (old.history in histories, old.tools == tools, old.settings == settings)
 
 
-def compare(prompt: Prompt, draft: Draft, last: Record | None, known: Cache[bytes, Block]) -> Prefix:
-    """`last` is the record of the conversation's last assistant turn."""
+def compare(
+    prompt: Prompt, draft: Draft, last: Record | None, parts: Outline | None, known: Cache[bytes, Block]
+) -> Prefix:
+    """`last` and `parts` are what the conversation's last assistant turn left behind."""
     blocks = prompt.blocks
     if len(draft.groups) == 1:
         return Prefix("new")
@@ -61,23 +67,23 @@ def compare(prompt: Prompt, draft: Draft, last: Record | None, known: Cache[byte
         return Prefix("unknown", "the chat template cannot be replayed")
     if blocks[-1].replayed:
         return Prefix("extends")
-    if last is None:
+    if last is None or parts is None:
         return Prefix("unknown", "no record of the last turn")
 
-    old = last.outline.blocks
+    old = parts.blocks
     index = 0
     while index < min(len(blocks) - 1, len(old)) and blocks[index].digest.startswith(old[index][1]):
         index += 1
     message = None
     if index < len(blocks) - 1 or len(old) > index:
-        reason, message = _earlier_reason(draft, index, last.outline)
+        reason, message = _earlier_reason(draft, index, last.origin, parts.messages)
         old_block = known.get(old[index][0]) if index < len(old) else None
         old_ids = old_block.ids if old_block else None
     elif last.sampled and blocks[-1].ids.text.startswith(last.sampled.ids.text):
         return Prefix("extends")
     else:
         reason = _last_turn_reason(draft, last)
-        message = len(last.outline.messages) if reason == "message edited" else None
+        message = last.origin.count if reason == "message edited" else None
         old_ids = last.sampled.ids if last.sampled else None
     start = sum([block.ids.count for block in blocks[:index]])
     if old_ids is None:
@@ -87,7 +93,7 @@ def compare(prompt: Prompt, draft: Draft, last: Record | None, known: Cache[byte
     return Prefix("miss", reason, message, start + shared, list(map(int, rest)))
 
 
-def _earlier_reason(draft: Draft, index: int, old: Outline) -> tuple[str, int | None]:
+def _earlier_reason(draft: Draft, index: int, old: Origin, digests: list[bytes]) -> tuple[str, int | None]:
     conversation = draft.conversation
     tools_changed = _tools_digest(conversation) != old.tools
     if index == 0 and tools_changed:
@@ -96,7 +102,7 @@ def _earlier_reason(draft: Draft, index: int, old: Outline) -> tuple[str, int | 
     end = start + len(draft.groups[index])
     # One message past the group is looked at too, since that is where a removed one shows.
     for position, message in enumerate(conversation.messages[start : end + 1], start):
-        before = old.messages[position] if position < len(old.messages) else None
+        before = digests[position] if position < len(digests) else None
         if message.digest[:_DIGEST_BYTES] != before and (before or position < end):
             leads = all(m.role not in ("user", "assistant") for m in conversation.messages[: position + 1])
             return ("system text changed", None) if leads else ("message edited", position)
@@ -108,7 +114,7 @@ def _earlier_reason(draft: Draft, index: int, old: Outline) -> tuple[str, int | 
 
 
 def _last_turn_reason(draft: Draft, last: Record) -> str:
-    if last.outline.noticed:
+    if last.origin.noticed:
         return "the format drops a notice"
     if last.sampled is None:
         return "the last turn was cut short"
@@ -120,8 +126,8 @@ def _last_turn_reason(draft: Draft, last: Record) -> str:
     return "several replies look alike"
 
 
-def digests(messages: Sequence[Message]) -> list[bytes]:
-    return [message.digest[:_DIGEST_BYTES] for message in messages]
+def history_digest(messages: Sequence[Message]) -> bytes:
+    return sha256(b"".join([message.digest for message in messages])).digest()
 
 
 def _tools_digest(conversation: Conversation) -> bytes:

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -24,42 +25,57 @@ from sideband.store.store import Store
 log = logging.getLogger("sideband")
 _NONCE_BYTES = 12
 _WARN_SECONDS = 10
+T = TypeVar("T")
 
 
-class Outline(Struct, frozen=True):
-    """Digests of a prompt's parts: enough to say later where another prompt leaves it, and why."""
+class Origin(Struct, frozen=True):
+    """Digests of the request that a turn answered."""
 
+    count: int  # of its messages
+    history: bytes
     tools: bytes
     settings: bytes
-    messages: list[bytes]
-    blocks: list[tuple[bytes, bytes]]  # each one's key and digest
-    noticed: bool  # it held a notice that later prompts leave out
+    noticed: bool  # its prompt held a notice that later prompts leave out
 
 
 class Record(Struct, frozen=True):
+    """Its size is that of its own turn, since a cold request reads the record of every turn."""
+
     turn: Message  # as the client was given it
     sampled: Sampled | None  # None if a limit or a stop string cut the turn
     replica: str | None
-    outline: Outline
+    origin: Origin
 
 
-_decode = msgspec.msgpack.Decoder(Record).decode
+class Outline(Struct, frozen=True):
+    """Digests of a prompt's parts: enough to say later where another prompt leaves it.
+
+    It grows with the conversation, so it is filed beside the record and read only to explain a miss.
+    """
+
+    messages: list[bytes]
+    blocks: list[tuple[bytes, bytes]]  # each one's key and digest
+
+
+_RECORD = msgspec.msgpack.Decoder(Record)
+_OUTLINE = msgspec.msgpack.Decoder(Outline)
 
 
 class Records:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._recent: Cache[tuple[bytes, str], bytes] = Cache(32 * MIB)
+        self._recent: Cache[tuple[bytes, bytes], bytes] = Cache(32 * MIB)
         self._warned_at = -float(_WARN_SECONDS)
 
-    async def write(self, scope: bytes, handle: str, digest: bytes, record: Record) -> None:
-        """File the record under its handle, and the handle under `digest` for clients that lose handles."""
-        data = msgspec.msgpack.encode(record)
-        self._recent.put((scope, handle), data, len(data))
+    async def write(self, scope: bytes, handle: str, digest: bytes, record: Record, outline: Outline) -> None:
+        """File both under the handle, and the handle under `digest` for clients that lose handles."""
+        sealed = [_seal(scope, digest, handle.encode())]
+        for secret, value in (handle.encode(), record), (_outline_secret(handle), outline):
+            data = msgspec.msgpack.encode(value)
+            self._recent.put((scope, secret), data, len(data))
+            sealed.append(_seal(scope, secret, data))
         try:
-            await self._store.remember(
-                [_seal(scope, handle.encode(), data), _seal(scope, digest, handle.encode())]
-            )
+            await self._store.remember(sealed)
         except StoreError as error:
             self._warn(error)
 
@@ -68,11 +84,19 @@ class Records:
 
     async def read(self, scope: bytes, handles: Sequence[str], stored: bool) -> dict[str, Record]:
         """With `stored`, records that are in memory are read from the store too, which keeps them there."""
-        found = {handle: self._recent.get((scope, handle)) for handle in handles}
-        wanted = [handle for handle, data in found.items() if stored or data is None]
-        for handle, values in zip(wanted, await self._open(scope, [h.encode() for h in wanted]), strict=True):
-            found[handle] = values[0] if values else found[handle]
-        return {handle: record for handle, data in found.items() if data and (record := _parse(data))}
+        found = await self._fetch(scope, [handle.encode() for handle in handles], stored)
+        return {s.decode(): record for s, data in found.items() if (record := _parse(_RECORD, data))}
+
+    async def outline(self, scope: bytes, handle: str) -> Outline | None:
+        secret = _outline_secret(handle)
+        return _parse(_OUTLINE, (await self._fetch(scope, [secret], stored=False))[secret])
+
+    async def _fetch(self, scope: bytes, secrets: list[bytes], stored: bool) -> dict[bytes, bytes | None]:
+        found = {secret: self._recent.get((scope, secret)) for secret in secrets}
+        wanted = [secret for secret, data in found.items() if stored or data is None]
+        for secret, values in zip(wanted, await self._open(scope, wanted), strict=True):
+            found[secret] = values[0] if values else found[secret]
+        return found
 
     async def _open(self, scope: bytes, secrets: Sequence[bytes]) -> list[list[bytes]]:
         if not secrets:
@@ -91,6 +115,10 @@ class Records:
         if time.monotonic() - self._warned_at >= _WARN_SECONDS:
             self._warned_at = time.monotonic()
             log.warning("Replay records are unavailable, so some turns will miss the cache: %s", error.cause)
+
+
+def _outline_secret(handle: str) -> bytes:
+    return b"outline " + handle.encode()
 
 
 def _derive(scope: bytes, secret: bytes, purpose: bytes) -> bytes:
@@ -112,8 +140,8 @@ def _unseal(scope: bytes, secret: bytes, value: bytes) -> bytes | None:
         return None
 
 
-def _parse(data: bytes) -> Record | None:
+def _parse(decoder: msgspec.msgpack.Decoder[T], data: bytes | None) -> T | None:
     try:
-        return _decode(data)
+        return decoder.decode(data) if data else None
     except msgspec.DecodeError:  # written by another version
         return None

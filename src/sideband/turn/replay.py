@@ -11,7 +11,7 @@ from sideband.codec.ids import Ids
 from sideband.codec.prompt import Prompt
 from sideband.conversation import Call, Message
 from sideband.events import Reasoning, Reply, Text
-from sideband.turn.prefix import likeness, outline
+from sideband.turn.prefix import likeness, origin, outline
 from sideband.turn.records import Record, Records
 from sideband.turn.same_turn import same_turn
 
@@ -40,12 +40,13 @@ class Replay:
         records = await self._records.read(scope, handles, stored=not draft.known) if handles else {}
 
         recalled = Recalled({}, None)
-        tools = draft.conversation.tools_by_name
+        tools, likely = draft.conversation.tools_by_name, None
         for index, found in candidates.items():
             options = [records[handle] for handle in found if handle in records]
             same = [r for r in options if r.sampled and same_turn(groups[index][0], r.turn, tools)]
             if len(same) > 1:  # of several conversations, perhaps, that differ only where no digest looks
-                ranks = [likeness(record.outline, draft.conversation) for record in same]
+                likely = likely or likeness(draft.conversation)
+                ranks = [likely(record.origin) for record in same]
                 same = [record for record, rank in zip(same, ranks, strict=True) if rank == max(ranks)]
             # Several that the client's copy cannot tell apart are a miss.
             if same and same[0].sampled and all(record.sampled == same[0].sampled for record in same):
@@ -80,9 +81,9 @@ class Replay:
                 prompt.blocks[-1].digest, Ids.join([prompt.header, Ids.of(ids)]), bool(turn.reasoning)
             )
         digest, text = _keys(scope, sha256(_visible(history)).digest(), len(history), turn)
-        handle, record = turn.handle or "", Record(turn, sampled, replica, outline(prompt, history))
+        handle, record = turn.handle or "", Record(turn, sampled, replica, origin(prompt, history))
         self._by_text.put(text, handle, 100)
-        await self._records.write(scope, handle, digest, record)
+        await self._records.write(scope, handle, digest, record, outline(prompt, history))
 
 
 def _visible(messages: Sequence[Message]) -> bytes:
